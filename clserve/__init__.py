@@ -7,6 +7,8 @@ from clserve.errors import BatchError, DeviceError, Error, InputError, SpecError
 
 if TYPE_CHECKING:
     from clserve import ops
+    from clserve.jobs.run import run_job
+    from clserve.jobs.spec import JobSpec
     from clserve.runtime.devices import devices
     from clserve.runtime.session import Session
     from clserve.specs.files import load, save
@@ -18,6 +20,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "InputError",
+    "JobSpec",
     "Pool",
     "Predictor",
     "Session",
@@ -26,16 +29,19 @@ __all__ = [
     "devices",
     "load",
     "ops",
+    "run_job",
     "save",
 ]
 
 # Imported on first use, so that `import clserve` loads neither Ray nor OpenCL.
 _HOMES = {
+    "JobSpec": "clserve.jobs.spec",
     "Pool": "clserve.workers.pool",
     "Predictor": "clserve.workers.predictor",
     "Session": "clserve.runtime.session",
     "devices": "clserve.runtime.devices",
     "load": "clserve.specs.files",
+    "run_job": "clserve.jobs.run",
     "save": "clserve.specs.files",
 }
 

@@ -6,6 +6,7 @@ from clserve.cli.bench import bench
 from clserve.cli.devices import devices
 from clserve.cli.doctor import doctor
 from clserve.cli.output import with_plain_errors
+from clserve.cli.run import run
 
 app = typer.Typer(
     help="Batch inference on any OpenCL device.",
@@ -15,5 +16,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (devices, doctor, bench):
+for command in (run, devices, doctor, bench):
     app.command()(with_plain_errors(command))

@@ -82,8 +82,8 @@ class Service:
         self._intake.check_open()
         self._check_working()
 
-    def submit(self, op: Op, batch: object, layout: Layout, timeout: float | None) -> Future[Any]:
-        call = Call(op, layout, timeout, caller=threading.get_ident())
+    def submit(self, op: Op, batch: object, layout: Layout, timeout: float | None, refs: bool = False) -> Future[Any]:
+        call = Call(op, layout, timeout, caller=threading.get_ident(), refs=refs)
         # Couriers make the room, so a future's callback, which runs on one, must not wait for it.
         wait = not self._supervisor.couriers.is_current_thread
         return self._gate.admit(partial(self._enter, call, batch, 0), wait=wait)

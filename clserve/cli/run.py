@@ -1,0 +1,140 @@
+"""`clserve run`."""
+
+import contextlib
+import logging
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from clserve.cli.output import JsonFlag, print_json
+from clserve.errors import Error, InputError, SpecError, UnsupportedModel
+
+if TYPE_CHECKING:
+    from clserve.jobs.spec import JobSpec
+    from clserve.jobs.summary import JobSummary
+
+_WRONG_USAGE, _SOME_FAILED = 2, 3
+_PATHS = "MODEL INPUT OUTPUT"
+
+
+def _flag(name: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+# Each flag but --config and --json is the field of `JobSpec` with its name, which has the defaults and the checks.
+def run(
+    paths: Annotated[list[str] | None, typer.Argument(metavar=_PATHS, show_default=False)] = None,
+    config: Annotated[str | None, _flag("--config", "FILE", "A job spec in YAML or JSON. Flags override it.")] = None,
+    resize: Annotated[str | None, _flag("--resize", "N|HxW", "Scale images to this shorter side, or size.")] = None,
+    crop: Annotated[str | None, _flag("--crop", "N|HxW", "Then keep this much of their centre.")] = None,
+    interpolation: Annotated[str | None, _flag("--interpolation", "NAME", "bilinear, bicubic or nearest.")] = None,
+    mean: Annotated[str | None, _flag("--mean", "R,G,B", "Subtract this, on the 0-1 scale.")] = None,
+    std: Annotated[str | None, _flag("--std", "R,G,B", "Then divide by this.")] = None,
+    max_pixels: Annotated[int | None, _flag("--max-pixels", "N", "Refuse larger images (100 million).")] = None,
+    model_layout: Annotated[str | None, _flag("--model-layout", "LAYOUT", "NCHW (the default) or NHWC.")] = None,
+    input_layout: Annotated[str | None, _flag("--input-layout", "LAYOUT", "Of arrays, if not the model's.")] = None,
+    input_column: Annotated[str | None, _flag("--input-column", "NAMES", "Of Parquet: one for each input.")] = None,
+    id_column: Annotated[str | None, _flag("--id-column", "NAME", "Of Parquet, in place of row numbers.")] = None,
+    outputs: Annotated[str | None, _flag("--outputs", "NAMES", "Write only these of the model's outputs.")] = None,
+    top_k: Annotated[int | None, _flag("--top-k", "K", "Write only the best classes and their scores.")] = None,
+    labels: Annotated[str | None, _flag("--labels", "FILE", "The classes' names, as lines or JSON.")] = None,
+    images: Annotated[str | None, _flag("--images", "png|jpg", "Write the output as image files.")] = None,
+    image_range: Annotated[str | None, _flag("--image-range", "A,B", "The output's black and white (0,1).")] = None,
+    batch_size: Annotated[int | None, _flag("--batch-size", "N", "Inputs in a batch (by their size).")] = None,
+    readers: Annotated[int | None, _flag("--readers", "N", "Processes that read and write (one a core).")] = None,
+    max_failed: Annotated[int | None, _flag("--max-failed", "N", "Stop when more inputs have failed.")] = None,
+    redo_changed: Annotated[bool | None, _flag("--redo-changed", None, "Replace changed inputs' results.")] = None,
+    workers: Annotated[int | None, _flag("--workers", "N", "One for each GPU, else for each node.")] = None,
+    device: Annotated[str | None, _flag("--device", "D", "auto, cpu, gpu, part of a name, or an index.")] = None,
+    precision: Annotated[str | None, _flag("--precision", "P", "fp32 (the default), tf32 or fp16.")] = None,
+    address: Annotated[str | None, _flag("--address", "A", "The Ray cluster to join, or local.")] = None,
+    gpus_per_worker: Annotated[float | None, _flag("--gpus-per-worker", "X", "Up to 1 (the default).")] = None,
+    start_timeout: Annotated[float | None, _flag("--start-timeout", "S", "How long to wait for workers (120).")] = None,
+    metrics_port: Annotated[int | None, _flag("--metrics-port", "N", "Serve Prometheus metrics here.")] = None,
+    metrics_host: Annotated[str | None, _flag("--metrics-host", "H", "On this interface (127.0.0.1).")] = None,
+    pushgateway: Annotated[str | None, _flag("--pushgateway", "URL", "Send the metrics there.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run a model over files, and write its results as Parquet. The same command again resumes.
+
+    MODEL is an .onnx file or a layer spec. INPUT is a folder, glob or .txt list of images or .npy files, one large
+    .npy file, or Parquet. OUTPUT is a folder. Each may be an s3:// location.
+
+    Exit status: 0 all done, 3 done but for failed inputs, 2 wrong usage, 1 anything else.
+    """
+    flags = {name: value for name, value in locals().items() if value is not None}
+    try:
+        with _interruptible(), _logging_to_stderr():
+            spec = _spec(paths or [], config, flags)
+            from clserve.jobs.run import run_job
+
+            summary = run_job(spec, progress=True)
+    except (InputError, SpecError, UnsupportedModel) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(_WRONG_USAGE) from None
+    except KeyboardInterrupt:
+        raise Error("interrupted. What was written is safe, and the same command goes on from there") from None
+    if as_json:
+        print_json(asdict(summary))
+    else:
+        typer.echo(_in_words(summary, spec.output))
+    raise typer.Exit(_SOME_FAILED if summary.failed else 0)
+
+
+def _spec(paths: list[str], config: str | None, flags: dict[str, Any]) -> "JobSpec":
+    from clserve.jobs.spec import JobSpec
+    from clserve.specs.arguments import validated
+
+    fields = {name: value for name, value in flags.items() if name in JobSpec.model_fields}
+    if len(paths) >= 3:
+        model, *inputs, output = paths  # a shell may have expanded a glob
+        fields |= {"model": model, "input": inputs[0] if len(inputs) == 1 else inputs, "output": output}
+    elif paths or config is None:
+        raise InputError(f"expected {_PATHS}, or --config with a file that names them. See `clserve run --help`")
+    return validated(JobSpec, fields) if config is None else JobSpec.from_file(config, **fields)
+
+
+def _in_words(summary: "JobSummary", output: str) -> str:
+    output = output.partition("?")[0].rstrip("/") if output.startswith("s3://") else output.rstrip("/")
+    counts = f"{summary.done:,} done, {summary.already_done:,} done before, {summary.failed:,} failed"
+    lines = [f"{summary.total:,} inputs: {counts}. The results are in {output}."]
+    if summary.limited_by:
+        stage = "the device" if summary.limited_by == "device" else summary.limited_by
+        rate = f"{summary.inputs_per_second:,.1f} inputs a second"
+        lines.append(f"It took {summary.seconds:,.1f} s. Once started it ran at {rate}, limited by {stage}.")
+    if summary.failed:
+        lines.append(f"{output}/_failed.jsonl says why each failed. The same command tries them again.")
+    return "\n".join(lines)
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """A machine that is being taken away sends SIGTERM first, which is time enough to write what is finished."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            print(record.getMessage(), file=sys.stderr, flush=True)  # looked up now, since the bar replaces it
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("clserve"), _Stderr()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -1,0 +1,42 @@
+"""The inputs that a job has yet to read."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+_MOST_LOSSES = 4
+
+
+class Lot(NamedTuple):
+    inputs: np.ndarray
+    losses: int = 0  # of the processes or nodes that held it
+
+    def only(self, positions: list[int] | slice) -> "Lot":
+        return Lot(self.inputs[positions], self.losses)
+
+
+class Backlog:
+    def __init__(self, *lots: np.ndarray, batch_size: int) -> None:
+        self._lots = deque(Lot(inputs) for inputs in lots if len(inputs))
+        self._batch_size = batch_size
+
+    def __bool__(self) -> bool:
+        return bool(self._lots)
+
+    def take(self) -> Lot:
+        lot = self._lots.popleft()
+        # One input may be what ends them, and must not take its neighbours along.
+        size = 1 if lot.losses >= _MOST_LOSSES - 2 else self._batch_size
+        self.put_back(lot.only(slice(size, None)))
+        return lot.only(slice(size))
+
+    def put_back(self, lot: Lot) -> None:
+        if len(lot.inputs):
+            self._lots.appendleft(lot)
+
+    def retry(self, lot: Lot) -> bool:
+        """False if it has been lost too often."""
+        if again := lot.losses + 1 < _MOST_LOSSES:
+            self.put_back(Lot(lot.inputs, lot.losses + 1))
+        return again

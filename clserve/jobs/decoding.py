@@ -1,0 +1,146 @@
+"""From an input as it is stored to one row of a batch."""
+
+import contextlib
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from clserve.errors import InputError
+from clserve.jobs.places import reason
+from clserve.jobs.sources.npy import parse_npy
+from clserve.jobs.sources.source import Stored
+
+Row = np.ndarray | dict[str, np.ndarray]
+Size = int | tuple[int, int]
+RowShape = tuple[int | None, ...] | None  # None is a free size, or an unknown number of axes
+
+MODES = {3: "RGB", 1: "L", 4: "RGBA"}
+# Pillow reads many more, some of them by running other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class ImageDecoder(NamedTuple):
+    """Gives uint8 pixels, height by width by channels, as torchvision's `Resize` and `CenterCrop` do."""
+
+    resize: Size | None
+    crop: Size | None
+    interpolation: str
+    max_pixels: int
+    channels: int = 3
+
+    @property
+    def one_shape(self) -> bool:
+        return self.crop is not None or isinstance(self.resize, tuple)
+
+    def __call__(self, stored: Stored) -> np.ndarray:
+        assert isinstance(stored, bytes)
+        if not stored:
+            raise InputError("the file is empty")
+        try:
+            with _pixel_limit(self.max_pixels):
+                image = _eight_bit(_upright(Image.open(io.BytesIO(stored), formats=_FORMATS)))
+                mode = MODES[self.channels]
+                image = self._cropped(self._resized(image if image.mode == mode else image.convert(mode)))
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            raise InputError(f"it has more pixels than the limit, --max-pixels {self.max_pixels}") from None
+        except UnidentifiedImageError:
+            raise InputError(f"not an image in any of the formats {', '.join(_FORMATS)}") from None
+        except InputError:
+            raise
+        except Exception as error:  # a damaged file can make Pillow raise nearly anything
+            raise InputError(f"cannot be decoded: {reason(error)}") from error
+        return np.asarray(image).reshape(image.height, image.width, self.channels)
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        if self.resize is None:
+            return image
+        if isinstance(self.resize, tuple):
+            height, width = self.resize
+        else:
+            longer = int(self.resize * max(image.size) / min(image.size))
+            width, height = (self.resize, longer) if image.width <= image.height else (longer, self.resize)
+        if width * height > self.max_pixels:
+            raise InputError(f"resized to {height}x{width}, it would pass the limit, --max-pixels {self.max_pixels}")
+        return image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+
+    def _cropped(self, image: Image.Image) -> Image.Image:
+        if self.crop is None:
+            return image
+        height, width = self.crop if isinstance(self.crop, tuple) else (self.crop, self.crop)
+        left, top = _margin(image.width, width), _margin(image.height, height)
+        return image.crop((left, top, left + width, top + height))
+
+
+def _margin(size: int, wanted: int) -> int:
+    """Negative where the image is too small, and is padded with black."""
+    return round((size - wanted) / 2) if size >= wanted else -((wanted - size) // 2)
+
+
+@contextlib.contextmanager
+def _pixel_limit(pixels: int) -> Iterator[None]:
+    """Pillow checks it on reading a header, and so before it takes the memory."""
+    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, pixels
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also rewrites the tags, and fails on those of some cameras."""
+    image.load()
+    turn = None
+    with contextlib.suppress(Exception):  # damaged tags do not spoil the pixels
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep grey images to white."""
+    if not (image.mode.startswith("I") or image.mode == "F"):
+        return image
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise InputError(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}. Use .npy")
+    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+
+
+class ArrayDecoder(NamedTuple):
+    """Gives a row of the model's input, or of each of its inputs."""
+
+    shapes: dict[str, RowShape]
+    one_shape: bool
+
+    def __call__(self, stored: Stored) -> Row:
+        if isinstance(stored, dict):
+            return {name: _as_row(array, self.shapes[name]) for name, array in stored.items()}
+        if isinstance(stored, bytes) and not stored:
+            raise InputError("the file is empty")
+        return _as_row(parse_npy(stored) if isinstance(stored, bytes) else stored, next(iter(self.shapes.values())))
+
+
+def _as_row(array: np.ndarray, shape: RowShape) -> np.ndarray:
+    if shape is not None:
+        sizes = [size or 0 for size in shape]
+        if array.ndim == len(shape) + 1 and len(array) == 1:  # saved as a batch of one
+            array = array[0, ...]
+        elif array.ndim <= 1 and array.size == math.prod(sizes) > 0:  # as tables often hold them
+            array = array.reshape(sizes)
+    wide = array.dtype.kind == "f" and array.dtype.itemsize > 4  # a device would narrow it anyway
+    return array.astype(np.float32 if wide else array.dtype.newbyteorder("="), copy=False)

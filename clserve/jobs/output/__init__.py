@@ -1,0 +1,7 @@
+"""A job's output folder. docs/job-output.md describes the format."""
+
+MANIFEST = "_job.json"
+FAILED = "_failed.jsonl"
+IMAGES = "_images"
+RUNS = "_runs"
+DAMAGED = "_damaged"

@@ -1,0 +1,230 @@
+"""Keeps readers, workers and writers busy at once. It handles references and reports, and never the data."""
+
+import contextlib
+import logging
+import queue
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from clserve.errors import DeviceError, InputError
+from clserve.jobs.backlog import Backlog, Lot
+from clserve.jobs.outbox import Finished, Outbox, Pile
+from clserve.jobs.output.columns import Signature
+from clserve.jobs.output.failures import Failures
+from clserve.jobs.output.lease import Lease
+from clserve.jobs.output.parts import LEDGER
+from clserve.jobs.output.writing import Shipment, Writer
+from clserve.jobs.places import Place, reason
+from clserve.jobs.plan import Plan
+from clserve.jobs.reading import Group, Reading
+from clserve.jobs.sites import Sites, node_of
+from clserve.jobs.sources.source import Source
+from clserve.jobs.summary import Tally
+from clserve.workers.member import DEPTHS
+from clserve.workers.pool import Pool
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.2
+_LAST_WRITES_SECONDS = 20.0
+_READS_AHEAD = 2  # for each reader, on top of the batches that fill the workers
+_STORE_SHARE = 4  # the job's arrays may fill a quarter of an object store, for each node that reads
+_COMMITS_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that is settled before Ray is."""
+
+    source: Source
+    plan: Plan
+    signature: Signature
+    writer: Writer
+    lease: Lease
+    failures: Failures
+    backlog: Backlog
+    tally: Tally
+
+
+class Pipeline:
+    """Each input is in one place at a time: the backlog, a stage, the outbox, a part or the failures.
+
+    Whatever is lost on the way, with a process or a node, goes back to the backlog. Other threads only post events.
+    """
+
+    _pool: Pool
+
+    def __init__(self, job: Job, sites: Sites) -> None:
+        self._job, self._sites = job, sites
+        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._outbox = Outbox()
+        self._committer = ThreadPoolExecutor(_COMMITS_AT_ONCE, "clserve-commit")
+        self._running = Counter[str]()  # by stage
+        self._held_bytes = 0
+        self._stopping = False
+        self._next_save = 0.0
+
+    def start_reading(self) -> None:
+        job = self._job
+        while job.backlog and self._has_room() and (node := self._sites.free_node()):
+            lot = job.backlog.take()
+            most = job.plan.reader.most_batches(len(lot.inputs))
+            answer, batches = self._sites.read(node, job.plan.reader, job.source.portion(lot.inputs), batches=most)
+            self._follow("read", answer, partial(self._was_read, node, lot, batches), job.plan.batch_bytes)
+
+    def run(self, pool: Pool, show: Callable[[], None]) -> None:
+        self._pool = pool
+        try:
+            while self._job.backlog or self._running.total() or self._outbox:
+                self._sites.refresh()
+                self._start_writing()
+                self.start_reading()
+                self._handle_next_event()
+                self._job.failures.check(self._job.tally.succeeded)
+                if time.monotonic() >= self._next_save:
+                    self._next_save = time.monotonic() + self._outbox.patience
+                    self._job.failures.save(self._job.lease)
+                show()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._write_what_is_finished()
+            raise
+        finally:
+            self._committer.shutdown()
+
+    def _write_what_is_finished(self) -> None:
+        self._stopping, deadline = True, time.monotonic() + _LAST_WRITES_SECONDS
+        while (self._outbox or self._running["write"]) and time.monotonic() < deadline:
+            self._start_writing()
+            self._handle_next_event()
+
+    def _follow(self, stage: str, answer: Future[Any], then: Callable[[Future[Any]], None], nbytes: int = 0) -> None:
+        def ended() -> None:
+            self._running[stage] -= 1
+            self._held_bytes -= nbytes
+            then(answer)
+
+        self._running[stage] += 1
+        self._held_bytes += nbytes
+        # Not through `self`: a future that keeps its callback would keep the references in it.
+        answer.add_done_callback(partial(_post_once, self._events, [ended]))
+
+    def _handle_next_event(self) -> None:
+        running = self._running
+        waits_for_device = running["compute"] > self._workers_depth or 0 < running["compute"] == running.total()
+        try:
+            event = self._events.get(timeout=_TICK_SECONDS)
+        except queue.Empty:
+            event = None
+        self._job.tally.lap(waits_for_device)
+        if event:
+            event()
+
+    @property
+    def _workers_depth(self) -> int:
+        return sum(DEPTHS[worker.device.kind] for worker in self._pool.workers) if hasattr(self, "_pool") else 0
+
+    @property
+    def _is_full(self) -> bool:
+        return self._held_bytes >= self._sites.store_bytes * len(self._sites.slots) // _STORE_SHARE
+
+    def _has_room(self) -> bool:
+        most = _READS_AHEAD * sum(self._sites.slots.values()) + 2 * self._workers_depth
+        return not self._is_full and self._running["read"] + self._running["compute"] < most
+
+    # An input's way: read, computed, written, committed.
+
+    def _was_read(self, node: str, lot: Lot, batches: list[Any], answer: Future[Reading]) -> None:
+        self._sites.vacate(node, after_failure=answer.exception() is not None)
+        if self._stopping:
+            return
+        if error := answer.exception():
+            self._lost(lot, "the process that read it died", error)
+            return
+        reading, job = answer.result(), self._job
+        job.tally.seconds.update(reading=reading.read_seconds, decoding=reading.decode_seconds)
+        job.backlog.put_back(lot.only(slice(reading.count, None)))
+        for position, why in reading.failures.items():
+            job.failures.add(int(lot.inputs[position]), why)
+        for group, batch in zip(reading.groups, batches, strict=False):
+            self._compute(lot.only(group.positions), group, batch)
+
+    def _compute(self, lot: Lot, group: Group, batch: Any) -> None:
+        job = self._job
+        try:
+            fit = job.plan.fit(group.form, len(lot.inputs), job.signature)
+        except InputError as error:
+            self._fail(lot, str(error))
+            return
+        ledger = np.empty(len(lot.inputs), LEDGER)
+        ledger["stamp"], ledger["checksum"] = job.source.stamps[lot.inputs], group.checksums
+        answer = self._pool._service.submit(fit.op, batch, job.plan.fitter.layout, None, refs=True)
+        finished = Finished(lot, ledger, None, fit.result_bytes)
+        self._follow("compute", answer, partial(self._was_computed, finished), fit.input_bytes + fit.result_bytes)
+
+    def _was_computed(self, batch: Finished, answer: Future[Any]) -> None:
+        if (error := answer.exception()) is None:
+            self._job.tally.computed += len(batch.ledger)
+            self._held_bytes += batch.nbytes
+            self._outbox.add(node_of(answer.result()), batch._replace(result=answer.result()))
+        elif isinstance(cause := error.__cause__ or error, InputError):
+            self._fail(batch.lot, str(cause))
+        elif not self._stopping:
+            if isinstance(cause, DeviceError) and not self._job.tally.succeeded and batch.lot.losses:
+                raise cause  # nothing has ever run, and each further try costs several workers
+            self._lost(batch.lot, f"it could not be computed: {reason(cause)}", cause)
+
+    def _start_writing(self) -> None:
+        job = self._job
+        nothing_follows = not (self._running["read"] or self._running["compute"]) and (self._is_full or not job.backlog)
+        for home in self._outbox.due(all_of_them=self._stopping or nothing_follows):
+            if node := self._sites.free_node(home):
+                pile = self._outbox.take(home)
+                ids = [job.source.ids_of(batch.lot.inputs) for batch in pile.batches]
+                shipment = Shipment(job.lease.stage(), ids, np.concatenate([batch.ledger for batch in pile.batches]))
+                answer = self._sites.write(node, job.writer, shipment, [batch.result for batch in pile.batches])
+                self._follow("write", answer, partial(self._was_written, node, pile, shipment.staged))
+
+    def _was_written(self, node: str, pile: Pile, staged: Place, answer: Future[float | OSError]) -> None:
+        self._sites.vacate(node, after_failure=answer.exception() is not None)
+        self._held_bytes -= pile.nbytes
+        lots = [batch.lot for batch in pile.batches]
+        if error := answer.exception():
+            self._job.tally.computed -= pile.rows
+            for lot in reversed(lots):
+                self._lost(lot, f"its result could not be written: {reason(getattr(error, 'cause', error))}", error)
+            return
+        if isinstance(outcome := answer.result(), OSError):
+            self._job.lease.check()
+            raise outcome
+        self._job.tally.seconds.update(writing=outcome)
+        part = self._job.writer.folder / f"part-{secrets.token_hex(8)}.parquet"
+        commit = self._committer.submit(self._job.lease.commit, staged, part)
+        self._follow("write", commit, partial(self._was_committed, lots))
+
+    def _was_committed(self, lots: list[Lot], answer: Future[None]) -> None:
+        answer.result()  # after a failure the part may or may not be there, which only the next run can tell
+        for lot in lots:
+            self._job.tally.written += len(lot.inputs)
+            self._job.failures.clear(lot.inputs)
+
+    def _lost(self, lot: Lot, why: str, error: BaseException) -> None:
+        logger.debug("Lost %d inputs, since %s.", len(lot.inputs), why, exc_info=error)
+        if not self._job.backlog.retry(lot):
+            self._fail(lot, why)
+
+    def _fail(self, lot: Lot, why: str) -> None:
+        for number in lot.inputs.tolist():
+            self._job.failures.add(number, why)
+
+
+def _post_once(events: queue.SimpleQueue[Callable[[], None]], event: list[Callable[[], None]], _: object) -> None:
+    events.put(event.pop())

@@ -1,0 +1,28 @@
+"""Files and folders, on this machine or in an S3-compatible store."""
+
+import os
+import re
+
+from clserve.errors import InputError
+from clserve.jobs.places.local import LocalPlace
+from clserve.jobs.places.place import Place, reason
+
+__all__ = ["LocalPlace", "Place", "is_uri", "locate", "reason"]
+
+
+def is_uri(location: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+]+://", location) is not None
+
+
+def locate(location: str) -> Place:
+    """Absolute, so that it means the same in every process."""
+    if not is_uri(location):
+        return LocalPlace(os.path.abspath(os.path.expanduser(location)))  # noqa: PTH100, PTH111  (links stay)
+    scheme, _, path = location.partition("://")
+    if scheme.lower() == "file":
+        return locate(path)
+    if scheme.lower() != "s3":
+        raise InputError(f"expected a local path or s3://BUCKET/PATH, got a location that starts with {scheme}://")
+    from clserve.jobs.places.s3 import locate_in_s3
+
+    return locate_in_s3(path)

@@ -1,0 +1,97 @@
+"""Places on a local or mounted disk. `pyarrow.fs` can neither sync a file nor open one whose name is not UTF-8."""
+
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, Literal, Self
+
+from clserve.jobs.places.place import Place, is_hidden, stamp_of
+
+
+class LocalPlace(Place):
+    threads = 1
+
+    def __str__(self) -> str:
+        return self.path
+
+    def kind(self) -> Literal["file", "folder"] | None:
+        try:
+            return "folder" if stat.S_ISDIR(Path(self.path).stat().st_mode) else "file"
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def stamp(self) -> int:
+        return _stamp(self.path)
+
+    def names(self) -> list[str]:
+        try:
+            return os.listdir(self.path)  # noqa: PTH208
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def walk(self, depth: float) -> Iterator[tuple[str, int]]:
+        return _walk(self.path, "", depth, ())
+
+    def open(self) -> BinaryIO:
+        if not stat.S_ISREG(Path(self.path).stat().st_mode):  # a pipe would never open
+            raise OSError(errno.EINVAL, "Not a regular file", self.path)
+        return Path(self.path).open("rb")
+
+    def write(self, content: bytes | memoryview) -> None:
+        with Path(self.path).open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def move(self, target: Self) -> None:
+        Path(self.path).replace(target.path)
+        with suppress(OSError):  # not every system can sync a folder
+            folder = os.open(target.parent.path, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def make_folder(self) -> None:
+        Path(self.path).mkdir(parents=True, exist_ok=True)
+
+    def remove(self) -> None:
+        Path(self.path).unlink(missing_ok=True)
+
+    def remove_folder(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _stamp(path: str) -> int:
+    try:
+        found = os.stat(path)  # noqa: PTH116  (a Path for each of a million files would double the time)
+    except (OSError, ValueError):
+        return 0
+    # Tools restore the time of modification, but none can set that of the last change.
+    return stamp_of(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def _walk(folder: str, prefix: str, depth: float, above: tuple[object, ...]) -> Iterator[tuple[str, int]]:
+    found = Path(folder).stat()
+    if (identity := (found.st_dev, found.st_ino)) in above:  # a link back up
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_hidden(entry.name):
+                continue
+            if not _is_folder(entry):
+                yield prefix + entry.name, _stamp(entry.path)
+            elif depth > 1:
+                with suppress(FileNotFoundError):
+                    yield from _walk(entry.path, f"{prefix}{entry.name}/", depth - 1, (*above, identity))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads nowhere is an input that cannot be read
+        return False

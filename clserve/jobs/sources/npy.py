@@ -1,0 +1,100 @@
+"""Inputs that are the rows of one .npy file."""
+
+import functools
+import io
+import itertools
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+from tokenize import TokenError
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from clserve.errors import InputError
+from clserve.jobs.places import LocalPlace, Place, reason
+from clserve.jobs.sources.source import Portion, Source, check_unchanged
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype
+    start: int
+
+
+def read_header(file: BinaryIO) -> Header:
+    """Leaves no doubt that the numbers are all there. Nothing is ever unpickled."""
+    try:
+        major, _ = np.lib.format.read_magic(file)
+        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        header = Header(*read(file), file.tell())
+    except (ValueError, TokenError, SyntaxError) as error:
+        raise InputError(f"not a .npy file: {reason(error)}") from error
+    if header.dtype.hasobject:
+        raise InputError("it holds pickled objects, which are never loaded. Save an array of numbers")
+    if header.dtype.kind not in "biuf":
+        raise InputError(f"expected real numbers, got the dtype {header.dtype}")
+    needed, size = header.start + math.prod(header.shape) * header.dtype.itemsize, file.seek(0, io.SEEK_END)
+    if size < needed or min(header.shape, default=0) < 0:
+        raise InputError(f"it is truncated: the shape {header.shape} needs {needed:,} bytes, and it has {size:,}")
+    return header
+
+
+def parse_npy(content: bytes) -> np.ndarray:
+    header = read_header(io.BytesIO(content))
+    return np.ndarray(header.shape, header.dtype, content, header.start, order="F" if header.fortran else "C")
+
+
+@dataclass(frozen=True, eq=False)
+class NpyRows(Source):
+    file: Place
+    header: Header
+
+    def portion(self, inputs: np.ndarray) -> Portion:
+        return functools.partial(_read_rows, self.file, int(self.stamps[0]), self.header, inputs.tolist())
+
+    def file_of(self, number: int) -> Place:
+        return self.file
+
+
+def open_npy(file: Place) -> NpyRows:
+    from clserve.jobs.arrow import numbers
+
+    stamp = file.stamp()
+    try:
+        with file.open() as opened:
+            header = read_header(opened)
+        if not header.shape:
+            raise InputError("it holds one number, and no rows")
+        if header.fortran and not isinstance(file, LocalPlace):
+            raise InputError("in Fortran order, its rows cannot be read apart. Save numpy.ascontiguousarray(array)")
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error.__cause__
+    rows = header.shape[0]
+    return NpyRows("arrays", str(file), numbers(np.arange(rows)), np.broadcast_to(np.uint64(stamp), rows), file, header)
+
+
+def _read_rows(
+    file: Place, stamp: int, header: Header, rows: list[int]
+) -> Generator[np.ndarray | Exception, None, None]:
+    # Neighbours are read together, since each read from a store is a request.
+    for _, pairs in itertools.groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
+        run = [row for _, row in pairs]
+        try:
+            block = _read_block(file, header, run[0], len(run))
+            check_unchanged(file, stamp)
+        except (OSError, ValueError) as error:
+            yield from [InputError(f"cannot be read: {reason(error)}")] * len(run)
+        else:
+            yield from (block[row, ...] for row in range(len(run)))
+
+
+def _read_block(file: Place, header: Header, first: int, count: int) -> np.ndarray:
+    if header.fortran:
+        whole = np.memmap(file.path, header.dtype, "r", header.start, header.shape, order="F")
+        return np.array(whole[first : first + count], order="C")
+    row_bytes = math.prod(header.shape[1:]) * header.dtype.itemsize
+    with file.open() as opened:
+        opened.seek(header.start + first * row_bytes)
+        return np.frombuffer(opened.read(count * row_bytes), header.dtype).reshape(count, *header.shape[1:])

@@ -1,0 +1,168 @@
+"""`JobSpec`: what a job does, from Python, a file or the command line."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, InstanceOf, PlainValidator, field_validator, model_validator
+
+from clserve.errors import SpecError
+from clserve.jobs.places import is_uri
+from clserve.kernels.target import Precision
+from clserve.ops import Normalize, Op
+from clserve.ops.frozen import Frozen
+from clserve.ops.spec import Layout
+from clserve.specs.arguments import validated
+from clserve.specs.entries import Entries
+from clserve.specs.problems import at, brief
+from clserve.specs.syntax import parse
+from clserve.workers.settings import Settings
+
+VERSION = 1
+_PATHS = ("model", "input", "output", "labels")
+
+
+def _path(value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ValueError(f"expected a path, got {brief(value)}")
+    return text
+
+
+def _model(value: object) -> str | Op:
+    return value if isinstance(value, Op) else _path(value)
+
+
+def _paths(value: object) -> str | tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        return _path(value)
+    if not value:
+        raise ValueError("the list is empty")
+    return tuple(map(_path, value))
+
+
+def _labels(value: object) -> str | tuple[str, ...]:
+    return tuple(map(str, value)) if isinstance(value, list | tuple) else _path(value)
+
+
+def _size(value: object) -> int | tuple[int, int]:
+    sides: Any = re.split(r"\s*[xX\N{MULTIPLICATION SIGN},]\s*", value.strip()) if isinstance(value, str) else value
+    sides = list(sides) if isinstance(sides, list | tuple) else [sides]
+    if not (1 <= len(sides) <= 2 and all(str(side).isdecimal() and int(side) > 0 for side in sides)):
+        raise ValueError(f"expected a number of pixels, or HEIGHTxWIDTH such as 480x640, got {brief(value)}")
+    return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
+
+
+def _items(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+_Count = Annotated[int, Field(ge=1, strict=True)]
+_Size = Annotated[int | tuple[int, int], PlainValidator(_size)]
+_Number = Annotated[float, Field(allow_inf_nan=False)]
+_Numbers = Annotated[tuple[_Number, ...], Field(min_length=1), BeforeValidator(_items)]
+_Names = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_items)]
+
+
+class JobSpec(Frozen):
+    """A model, its inputs and the folder for its results. Each field is a flag of `clserve run`; see docs/jobs.md."""
+
+    version: Literal[1] = 1
+    model: Annotated[str | InstanceOf[Op], PlainValidator(_model)]
+    input: Annotated[str | tuple[str, ...], PlainValidator(_paths)]
+    output: Annotated[str, PlainValidator(_path)]
+
+    # From an input to the model.
+    resize: _Size | None = None
+    crop: _Size | None = None
+    interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+    mean: _Numbers | None = None
+    std: _Numbers | None = None
+    max_pixels: _Count = 100_000_000
+    model_layout: Layout = "NCHW"
+    input_layout: Layout | None = None
+    input_column: _Names | None = None
+    id_column: str | None = None
+
+    # From the model to the output.
+    outputs: _Names | None = None
+    top_k: _Count | None = None
+    labels: Annotated[str | tuple[str, ...], PlainValidator(_labels)] | None = None
+    images: Literal["png", "jpg"] | None = None
+    image_range: Annotated[tuple[_Number, _Number], BeforeValidator(_items)] = (0, 1)
+
+    # How the job runs.
+    batch_size: _Count | None = None
+    readers: _Count | None = None
+    max_failed: Annotated[int, Field(ge=0, strict=True)] | None = None
+    redo_changed: bool = False
+
+    # As for `Pool`.
+    workers: _Count | tuple[_Count, _Count] | None = None
+    device: str | int = "auto"
+    precision: Precision = "fp32"
+    address: str | None = None
+    gpus_per_worker: float = 1
+    start_timeout: float = 120
+    metrics_port: int | None = None
+    metrics_host: str = "127.0.0.1"
+    pushgateway: str | None = None
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
+        """Reads YAML or JSON, whose relative paths start at the file's folder. `changes` replace its values."""
+        file = Path(os.path.expanduser(path))  # noqa: PTH111  (Path.expanduser raises on a name such as "~a.yaml")
+        with at(file):
+            fields = _read_fields(file)
+            fields.check_keys(cls.model_fields)
+            anchored = {name: _anchored(fields[name], name, file.parent) for name in _PATHS if name in fields}
+            return validated(cls, {**fields, **anchored, **changes})
+
+    @field_validator("mean")
+    @classmethod
+    def _check_scale(cls, mean: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if mean and max(mean) > 1:
+            raise ValueError(f"it is on the 0-1 scale, got {max(mean):g}. Divide mean and std by 255")
+        return mean
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        Settings(**self._pool_arguments)
+        validated(Normalize, {"mean": self.mean or 0, "std": self.std or 1})
+        if self.labels is not None and self.top_k is None:
+            raise ValueError("labels name the classes of top_k, which is not given")
+        if self.top_k and self.images:
+            raise ValueError("top_k is for a classifier, and images for an image-to-image model. Give one of them")
+        if self.image_range[0] >= self.image_range[1]:
+            raise ValueError(f"image_range is the value of black and then that of white, got {self.image_range}")
+        return self
+
+    @property
+    def _pool_arguments(self) -> dict[str, Any]:
+        return {"max_retries": 2} | {name: value for name, value in self if name in Settings.__dataclass_fields__}
+
+
+def _read_fields(file: Path) -> Entries:
+    try:
+        fields = parse(file.read_bytes(), file.suffix)
+    except OSError as error:
+        raise SpecError(f"cannot be read: {error.strerror}") from error
+    if not isinstance(fields, Entries):
+        raise SpecError(f"expected a mapping with `model`, `input` and `output`, got {brief(fields)}")
+    if isinstance(version := fields.get("version"), int) and version > VERSION:
+        raise SpecError(f"it has format version {version}, and this clserve reads up to {VERSION}. Upgrade clserve")
+    # A key may be spelt as its flag is.
+    spelt = Entries((key.replace("-", "_"), value) for key, value in fields.items())
+    spelt.repeated += fields.repeated
+    return spelt
+
+
+def _anchored(value: object, field: str, folder: Path) -> object:
+    if field == "input" and isinstance(value, list):
+        return [_anchored(item, "item", folder.absolute()) for item in value]
+    if not isinstance(value, str) or not value or is_uri(value) or value.startswith("~/"):
+        return value
+    return str(folder / value)
