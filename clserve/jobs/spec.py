@@ -61,7 +61,7 @@ def _items(value: object) -> object:
 
 
 _Count = Annotated[int, Field(ge=1, strict=True)]
-_Size = Annotated[int | tuple[int, int], PlainValidator(_size)]
+_Size = Annotated[int | tuple[int, int], BeforeValidator(_size)]
 _Number = Annotated[float, Field(allow_inf_nan=False)]
 _Numbers = Annotated[tuple[_Number, ...], Field(min_length=1), BeforeValidator(_items)]
 _Names = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_items)]
@@ -72,8 +72,8 @@ class JobSpec(Frozen):
 
     version: Literal[1] = 1
     model: Annotated[str | InstanceOf[Op], PlainValidator(_model)]
-    input: Annotated[str | tuple[str, ...], PlainValidator(_paths)]
-    output: Annotated[str, PlainValidator(_path)]
+    input: Annotated[str | tuple[str, ...], BeforeValidator(_paths)]
+    output: Annotated[str, BeforeValidator(_path)]
 
     # From an input to the model.
     resize: _Size | None = None
@@ -90,7 +90,7 @@ class JobSpec(Frozen):
     # From the model to the output.
     outputs: _Names | None = None
     top_k: _Count | None = None
-    labels: Annotated[str | tuple[str, ...], PlainValidator(_labels)] | None = None
+    labels: Annotated[str | tuple[str, ...], BeforeValidator(_labels)] | None = None
     images: Literal["png", "jpg"] | None = None
     image_range: Annotated[tuple[_Number, _Number], BeforeValidator(_items)] = (0, 1)
 

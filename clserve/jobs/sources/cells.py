@@ -32,6 +32,8 @@ def cell(one: pa.Array, field: pa.Field) -> bytes | np.ndarray:
     if one.null_count:
         raise InputError(f"the column {field.name!r} is empty")
     shape, order = _declared_shape(field), getattr(field.type, "permutation", None)
+    if order and list(np.argsort(order)) != list(order):  # PyArrow writes the inverse of what the standard reads
+        raise InputError(f"the tensors in {field.name!r} have permuted axes. Save numpy.ascontiguousarray(array)")
     one = one.storage if isinstance(one, pa.ExtensionArray) else one
     if types.is_struct(one.type):
         if one.type.get_field_index("bytes") >= 0:

@@ -56,8 +56,8 @@ def _matched(pattern: Place) -> Listing:
     folder, parts = pattern, list[str]()
     while _WILDCARD.search(folder.path) and "/" in folder.path and not folder.kind():
         folder, parts = folder.parent, [folder.name, *parts]
-    if not parts or folder.kind() != "folder":
-        raise InputError(f"the input {folder} does not exist")
+    if not parts or not _WILDCARD.search(parts[0]) or folder.kind() != "folder":
+        raise InputError(f"the input {pattern} does not exist")
     files = dict(folder.walk(math.inf if "**" in parts else len(parts)))
     wanted = {name: stamp for name, stamp in files.items() if _matches(name.split("/"), parts) or _is_manifest(name)}
     return _found(folder, str(pattern), wanted)

@@ -1,0 +1,134 @@
+"""`clserve run` against what users would write instead: ResNet-18 over a folder of JPEGs, to Parquet.
+
+On the CPU the peer is Ray Data with ONNX Runtime, at the better of two designs. On a GPU it is a PyTorch `DataLoader`
+loop with as many decoding processes as the job has readers, uint8 batches in pinned memory, batch norm folded,
+channels last and `cudnn.benchmark`. Each run is a new process, the sides take turns, and every result is checked.
+clserve's programs are already in its cache. It needs the `demo` extra, and `data` and onnxruntime, or torchvision.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pyarrow.parquet as pq
+from PIL import Image
+from safetensors.numpy import load_file, save_file
+from skimage import data
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from resnet import MEAN, STD, resnet
+
+REPOSITORY = "timm/resnet18.a1_in1k"
+PEERS = Path(__file__).with_name("job_peers.py")
+DISTINCT = 2000
+
+
+def write_photos(folder: Path, count: int) -> None:
+    """Random crops at ImageNet's usual 500x375. Past `DISTINCT`, the files are links."""
+    photos = [Image.fromarray(getattr(data, name)()) for name in ("astronaut", "chelsea", "coffee", "rocket")]
+
+    def write(number: int) -> None:
+        photo, (left, top, right, bottom) = photos[number % 4], np.random.default_rng(number).integers(0, 60, 4)
+        box = left, top, photo.width - right, photo.height - bottom
+        photo.resize((500, 375), box=box).save(folder / f"{number:06}.jpg", quality=90)
+
+    folder.mkdir()
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(write, range(min(count, DISTINCT))))
+    for number in range(DISTINCT, count):
+        (folder / f"{number:06}.jpg").hardlink_to(folder / f"{number % DISTINCT:06}.jpg")
+
+
+def write_model(home: Path, models: Path | None) -> None:
+    if models is None:
+        from huggingface_hub import hf_hub_download
+
+        weights = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+    else:
+        weights = load_file(models / REPOSITORY / "model.safetensors")
+    save_file(weights, home / "resnet18.safetensors")
+    onnx.save(resnet(weights), home / "resnet18.onnx")
+
+
+def run(command: list[str], home: Path) -> tuple[float, float, np.ndarray]:
+    """The whole command's seconds, the images a second that it reports for its loop alone, and its logits."""
+    shutil.rmtree(home / "out", ignore_errors=True)
+    started = time.perf_counter()
+    ended = subprocess.run([sys.executable, *command], cwd=home, capture_output=True, text=True)
+    seconds = time.perf_counter() - started
+    if ended.returncode:
+        raise SystemExit(ended.stdout + ended.stderr)
+    table = pq.read_table(home / "out").sort_by("id")
+    if table["id"].to_pylist() != sorted(path.name for path in (home / "in").iterdir()):
+        raise SystemExit(f"{command}: an image is missing, or came twice.")
+    rate = json.loads(ended.stdout[ended.stdout.rindex("{") :])["inputs_per_second"]
+    return seconds, rate, np.stack(table["logits"].to_numpy())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
+    parser.add_argument("--images", type=int, nargs="+", default=[2000])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--readers", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--models", type=Path, metavar="FOLDER", help="holds <repository>/<file>, in the hub's place")
+    options = parser.parse_args()
+
+    on_gpu = options.device == "gpu"
+    flags = {"resize": 256, "crop": 224, "mean": ",".join(map(str, MEAN)), "std": ",".join(map(str, STD))}
+    flags |= {"device": options.device, "precision": "fp16" if on_gpu else "fp32", "readers": options.readers}
+    job = ["-m", "clserve", "run", "resnet18.onnx", "in", "out", "--json", "--address=local"]
+    sides = {"clserve run": job + [f"--{flag}={value}" for flag, value in flags.items()]}
+    for peer in ["data-loader"] if on_gpu else ["ray-data-fused", "ray-data-staged"]:
+        sides[peer] = [str(PEERS), peer, str(options.readers)]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        write_model(home := Path(scratch), options.models)
+        write_photos(home / "in", 70)
+        for command in sides.values():  # fills the caches of programs and of files
+            run(command, home)
+        for count in options.images:
+            shutil.rmtree(home / "in")
+            write_photos(home / "in", count)
+            report(count, take_turns(sides, home, options.rounds, limit=1e-2 if on_gpu else 1e-4))
+
+
+def take_turns(
+    sides: dict[str, list[str]], home: Path, rounds: int, limit: float
+) -> dict[str, list[tuple[float, float]]]:
+    timings: dict[str, list[tuple[float, float]]] = {side: [] for side in sides}
+    first = None
+    for number in range(rounds):
+        for side in list(sides)[:: -1 if number % 2 else 1]:
+            seconds, rate, logits = run(sides[side], home)
+            first = logits if first is None else first
+            if not (np.linalg.norm(logits - first, axis=1) <= limit * np.linalg.norm(first, axis=1)).all():
+                raise SystemExit(f"The logits of {side} differ.")
+            timings[side].append((seconds, rate))
+    return timings
+
+
+def report(count: int, timings: dict[str, list[tuple[float, float]]]) -> None:
+    print(f"{count:,} JPEGs, {os.cpu_count()} cores. Medians, and clserve's speed over each side's.")
+    print(f"  {'':<16} {'whole command':>21} {'once started, images/s':>24}   each turn's seconds")
+    for side, runs in timings.items():
+        seconds, rate = map(statistics.median, zip(*runs, strict=True))
+        pairs = list(zip(timings["clserve run"], runs, strict=True))
+        whole = statistics.median(peer[0] / own[0] for own, peer in pairs)
+        loop = statistics.median(own[1] / peer[1] for own, peer in pairs)
+        turns = " ".join(f"{turn:.1f}" for turn, _ in runs)
+        print(f"  {side:<16} {seconds:12.1f} s {whole:5.2f}x {rate:17,.0f} {loop:5.2f}x   {turns}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

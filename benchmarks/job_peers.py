@@ -1,0 +1,106 @@
+"""The other sides of job_against_peers.py, which runs `job_peers.py PEER PROCESSES` in a folder that it has filled."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+FILES = Path("in").absolute()
+
+
+def load(name: str) -> np.ndarray:
+    image = Image.open(FILES / name)
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    width, height = (int(256 * side / min(image.size)) for side in image.size)
+    left, top = round((width - 224) / 2), round((height - 224) / 2)
+    return np.array(image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + 224, top + 224)))
+
+
+def decode(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {"id": batch["id"], "pixels": np.stack([load(name) for name in batch["id"]])}
+
+
+class OnnxRuntime:
+    def __init__(self, model: str, threads: int) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the decoders need the cores
+        self._session = onnxruntime.InferenceSession(model, options)
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        pixels = (batch if "pixels" in batch else decode(batch))["pixels"]
+        x = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+        x *= (1 / (255 * STD))[:, None, None]
+        x -= (MEAN / STD)[:, None, None]
+        return {"id": batch["id"], "logits": self._session.run(None, {"images": x})[0]}
+
+
+def ray_data(names: list[str], cores: int, fused: bool) -> float:
+    """Fused: an actor for each core decodes and computes. Staged: tasks decode for one actor with all the cores."""
+    import ray
+
+    from clserve.workers import cluster
+
+    connection = cluster.acquire("local", 120)  # the same lean Ray, with no dashboard, as the job starts
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    started = time.perf_counter()
+    dataset = ray.data.from_items([{"id": name} for name in names], override_num_blocks=-(-len(names) // 64))
+    dataset = dataset if fused else dataset.map_batches(decode, batch_size=64)
+    dataset.map_batches(
+        OnnxRuntime,
+        fn_constructor_args=(str(Path("resnet18.onnx").absolute()), 1 if fused else cores),
+        compute=ray.data.ActorPoolStrategy(size=cores if fused else 1),
+        batch_size=4 if fused else 16,
+        num_cpus=0,
+    ).write_parquet(str(Path("out").absolute()))
+    seconds = time.perf_counter() - started
+    cluster.release(connection)
+    return seconds
+
+
+class Photos:
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return load(self._names[index])
+
+
+def data_loader(names: list[str], processes: int) -> float:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    import torch
+    import torchvision
+    from safetensors.torch import load_file
+    from torch.fx.experimental.optimization import fuse
+
+    torch.backends.cudnn.benchmark = True
+    model: Any = torchvision.models.resnet18().eval()
+    model.load_state_dict(load_file("resnet18.safetensors"))
+    model = fuse(model).to("cuda", torch.float16, memory_format=torch.channels_last)
+    scale, shift = (torch.tensor(values, device="cuda").half() for values in (1 / (255 * STD), -MEAN / STD))
+    started = time.perf_counter()
+    loader = torch.utils.data.DataLoader(Photos(names), 64, num_workers=processes, pin_memory=True)
+    with torch.inference_mode():
+        batches = (torch.addcmul(shift, pixels.cuda(non_blocking=True).half(), scale) for pixels in loader)
+        logits = torch.cat([model(x.permute(0, 3, 1, 2)) for x in batches]).float().cpu().numpy()
+    Path("out").mkdir()
+    table = pa.table({"id": names, "logits": pa.FixedSizeListArray.from_arrays(logits.ravel(), logits.shape[1])})
+    pq.write_table(table, "out/all.parquet", use_dictionary=False)
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    peer, count, listed = sys.argv[1], int(sys.argv[2]), sorted(path.name for path in FILES.iterdir())
+    taken = data_loader(listed, count) if peer == "data-loader" else ray_data(listed, count, peer.endswith("fused"))
+    print(json.dumps({"inputs_per_second": len(listed) / taken}))

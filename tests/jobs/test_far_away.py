@@ -1,0 +1,19 @@
+"""Each scenario makes its own assertions, in a namespace of its own."""
+
+import shutil
+
+import pytest
+
+from tests.cluster.confined import run_confined
+from tests.support.needs import require
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_job_reads_from_and_writes_to_s3(tmp_path):
+    require(shutil.which("weed"), "needs SeaweedFS's `weed` on the PATH")
+    assert "Traceback" not in run_confined("job_in_s3", tmp_path)
+
+
+def test_a_job_outlives_a_lost_node_a_node_without_its_files_and_a_full_disk(tmp_path):
+    assert "Replacing worker" in run_confined("job_on_nodes", tmp_path)

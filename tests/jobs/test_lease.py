@@ -1,0 +1,71 @@
+"""One run at a time owns an output, and one that has lost it can add nothing."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from clserve import Error
+from clserve.jobs.output import lease as leases
+from clserve.jobs.output.lease import Lease
+from clserve.jobs.output.manifest import read_manifest
+from clserve.jobs.places import locate
+
+HOLDER = """
+import sys
+from clserve.jobs.output.lease import Lease
+from clserve.jobs.places import locate
+Lease.take(locate(sys.argv[1])).stage().write(b"half a part")
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def folder(out, monkeypatch):
+    monkeypatch.setattr(leases, "_HEARTBEAT_SECONDS", 0.02)
+    return locate(str(out))
+
+
+def test_of_runs_that_start_together_at_most_one_has_it_and_the_others_are_told_who(folder):
+    with ThreadPoolExecutor(4) as threads:
+        attempts = [threads.submit(Lease.take, folder) for _ in range(4)]
+    owners = [attempt.result() for attempt in attempts if not attempt.exception()]
+    assert len(owners) <= 1
+    assert all("another job is writing" in str(attempt.exception()) for attempt in attempts if attempt.exception())
+    owner = owners[0] if owners else Lease.take(folder)
+    owner.publish(folder / "a", b"1")
+    owner.release()
+    Lease.take(folder).release()
+    assert (folder / "_runs").names() == []
+
+
+def test_a_killed_run_on_this_machine_is_taken_over_without_waiting(folder, monkeypatch):
+    monkeypatch.setattr(leases, "_SILENCE_SECONDS", 10**6)
+    with subprocess.Popen([sys.executable, "-c", HOLDER, folder.path], stdin=-1, stdout=-1) as holder:
+        holder.stdout.readline()
+        holder.kill()
+        assert read_manifest(folder) is None  # what it left does not make the folder someone else's
+        lease = Lease.take(folder)  # while it is still a zombie
+    assert (folder / "_runs").names() == [lease.folder.name]
+    lease.release()
+
+
+def test_a_run_that_stood_still_can_commit_nothing_once_it_is_taken_over(folder, monkeypatch):
+    slow = Lease.take(folder)
+    slow.owner.write(json.dumps({"host": "elsewhere", "pid": 1, "processes": "another machine's"}).encode())
+    (staged := slow.stage()).write(b"old")
+    slow._ended.set()
+    slow._heart.join()
+    monkeypatch.setattr(leases, "_SILENCE_SECONDS", 0.2)
+    new = Lease.take(folder)
+    with pytest.raises(Error, match="taken over"):
+        slow.commit(staged, folder / "part")
+    with pytest.raises(FileNotFoundError):  # as if it had passed its check just before
+        staged.move(folder / "part")
+    slow.release()
+    new.publish(folder / "part", b"new")
+    assert (folder / "part").read() == b"new"
+    new.release()

@@ -1,0 +1,208 @@
+"""A second run does what is missing, and mixes nothing."""
+
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import clserve
+from clserve import InputError, JobSpec, ops
+from clserve.jobs import pipeline
+from clserve.jobs.sources import files
+from tests.jobs.samples import COPY, assert_results, chw, failures, photos, pixels, results, snapshot, write
+
+pytestmark = pytest.mark.slow
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write(tmp_path / "in", photos(6))
+
+
+@pytest.fixture(autouse=True)
+def a_part_for_each_batch(monkeypatch):
+    monkeypatch.setattr("clserve.jobs.outbox._PART_ROWS", 1)
+
+
+def counts(summary):
+    return summary.done, summary.already_done, summary.failed
+
+
+def test_added_inputs_are_picked_up_and_failed_ones_tried_again(run, folder, out):
+    write(folder, {"0006.png": b"", "never.png": b""})
+    assert counts(run(COPY, folder, batch_size=4)) == (6, 0, 2)
+    parts = {path: content for path, content in snapshot(out).items() if path.suffix == ".parquet"}
+    assert counts(run(COPY, folder)) == (0, 6, 2)
+    assert counts(run(COPY, write(folder, photos(3, start=6)), batch_size=2, workers=1)) == (3, 6, 1)
+    assert_results(results(out), chw(photos(9)))
+    assert failures(out).keys() == {"never.png"}
+    assert snapshot(out).items() >= parts.items()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": ops.Pad(pads=1)}, "the model is not the same"),
+        ({"resize": 4}, "resize was not set, and is 4"),
+        ({"mean": 0.5}, r"mean was not set, and is \[0.5\]"),
+        ({"precision": "fp16"}, "precision was not set, and is fp16"),
+        ({"images": "png"}, "images was not set"),
+    ],
+)
+def test_another_model_or_preprocessing_is_refused(run, folder, out, change, message):
+    run(COPY, folder)
+    before, change = snapshot(out), dict(change)
+    with pytest.raises(InputError, match=message):
+        run(change.pop("model", COPY), write(folder, photos(1, start=6)), **change)
+    assert snapshot(out) == before
+
+
+def test_a_changed_input_is_refused_until_its_result_may_be_replaced(run, folder, out):
+    run(COPY, folder, batch_size=2)
+    changed = {name: pixels(seed) for seed, name in enumerate(["0000.png", "0001.png", "0004.png"], 100)}
+    before = snapshot(out)
+    with pytest.raises(InputError, match=r"3 of the inputs changed .* such as '0000.png'"):
+        run(COPY, write(folder, changed))
+    assert snapshot(out) == before
+    assert counts(run(COPY, folder, redo_changed=True)) == (3, 3, 0)
+    assert_results(results(out), chw(photos(6) | changed))
+    assert counts(run(COPY, folder)) == (0, 6, 0)
+
+
+def test_copied_inputs_are_not_changed_ones_but_other_inputs_are_refused(run, folder, tmp_path, out, caplog):
+    run(COPY, folder)
+    copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy)
+    assert counts(run(COPY, copy)) == (0, 6, 0)
+    (copy / "0002.png").unlink()
+    assert counts(run(COPY, copy)) == (0, 5, 0)
+    assert "no longer there, such as '0002.png'" in caplog.text
+    with pytest.raises(InputError, match="holds results for"):
+        run(COPY, write(tmp_path / "other", photos(2, start=50)))
+    assert_results(results(out), chw(photos(6)))
+
+
+def test_rows_added_to_a_table_are_picked_up_and_shifted_ones_are_noticed(run, tmp_path, out):
+    rows = np.arange(6 * 12, dtype=np.uint8).reshape(6, 3, 2, 2)
+    (tables := tmp_path / "tables").mkdir()
+
+    def save(name, some):
+        pq.write_table(pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(some)}), tables / name)
+
+    save("b.parquet", rows[1:4])
+    run(COPY, tables)
+    save("b.parquet", rows[1:])
+    assert counts(run(COPY, tables)) == (2, 3, 0)
+    save("a.parquet", rows[:1])
+    with pytest.raises(InputError, match="5 of the inputs changed"):
+        run(COPY, tables)
+    run(COPY, tables, redo_changed=True)
+    assert_results(results(out), dict(enumerate(rows)))
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.parquet"])
+def test_a_table_that_is_rewritten_under_a_job_gives_no_rows_the_wrong_ids(run, tmp_path, name, monkeypatch):
+    def save(rows):
+        np.save(tmp_path / "x.npy", rows)
+        pq.write_table(pa.table({"x": rows.tolist()}), tmp_path / "x.parquet")
+
+    save(np.zeros((4, 1, 1, 1), np.uint8))
+    start_reading = pipeline.Pipeline.start_reading
+    monkeypatch.setattr(
+        pipeline.Pipeline, "start_reading", lambda self: (save(np.ones((9, 1, 1, 1))), start_reading(self))
+    )
+    with pytest.raises(clserve.Error, match=r"4 inputs failed, which is all of them.*changed or went away"):
+        run(COPY, tmp_path / name)
+
+
+def test_a_deleted_or_damaged_part_is_made_again_and_a_strangers_is_refused(run, folder, out):
+    run(COPY, folder, batch_size=2)
+    first, second, _ = out.glob("*.parquet")
+    first.unlink()
+    second.write_bytes(cut := second.read_bytes()[:-20])
+    assert counts(run(COPY, folder)) == (4, 2, 0)
+    assert_results(results(out), chw(photos(6)))
+    assert (out / "_damaged" / second.name).read_bytes() == cut
+    pq.write_table(pa.table({"id": ["x"]}), out / "mine.parquet")
+    with pytest.raises(InputError, match=r"mine\.parquet was not written by this job"):
+        run(COPY, folder)
+
+
+def test_two_jobs_on_one_output_write_each_input_once(run, folder, out):
+    with ThreadPoolExecutor(2) as threads:
+        jobs = [threads.submit(run, COPY, folder, batch_size=1) for _ in range(2)]
+    assert all("another job is writing" in str(job.exception()) for job in jobs if job.exception())
+    assert sum(job.result().done for job in jobs if not job.exception()) + run(COPY, folder).done == 6
+    assert_results(results(out), chw(photos(6)))
+
+
+def test_a_job_stops_when_most_inputs_fail_and_gets_past_them_when_run_again(run, folder, out):
+    write(folder, {f"--{number:03}.png": b"junk" for number in range(250)})
+    with pytest.raises(clserve.Error, match=r"stopped after 1\d\d inputs failed.*not an image"):
+        run(COPY, folder, batch_size=10)
+    assert 100 <= len(failures(out)) < 200
+    with pytest.raises(clserve.Error, match="stopped after"):
+        run(COPY, folder, batch_size=10)
+    assert counts(run(COPY, folder))[2] == len(failures(out)) == 250
+    assert_results(results(out), chw(photos(6)))
+    with pytest.raises(clserve.Error, match="more than --max-failed 5"):
+        run(COPY, folder, max_failed=5)
+    assert len(failures(out)) == 250
+
+
+def test_an_input_that_ends_its_reader_fails_alone(run, folder, out, monkeypatch):
+    portion = files.Files.portion
+
+    def fatal_portion(self, inputs):
+        return (lambda: os._exit(1)) if 3 in inputs else portion(self, inputs)
+
+    monkeypatch.setattr(files.Files, "portion", fatal_portion)
+    assert counts(run(COPY, folder)) == (5, 0, 1)
+    assert failures(out) == {"0003.png": "the process that read it died"}
+
+
+def test_an_interrupted_job_first_writes_what_is_finished(run, folder, out, monkeypatch):
+    monkeypatch.setattr("clserve.jobs.outbox._PART_ROWS", 100)
+
+    def interrupt(self, succeeded):
+        if succeeded:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("clserve.jobs.output.failures.Failures.check", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run(COPY, folder, batch_size=1)
+    assert run(COPY, folder).already_done >= 1
+    assert_results(results(out), chw(photos(6)))
+
+
+def test_the_driver_never_holds_a_batch_or_a_result(run, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("ray.get", lambda *_, **__: pytest.fail("the driver fetched an object"))
+    monkeypatch.setattr("clserve.workers.intake.Intake._load", lambda *_: pytest.fail("the driver sent an array"))
+    images = {f"{n}.png": pixels(n, 200, 200) for n in range(3)}
+    run(COPY, write(tmp_path / "in", images))
+    assert_results(results(out), chw(images))
+
+
+def test_a_job_spec_and_an_output_of_version_1_still_open_and_resume(lent_pool, tmp_path):
+    """These files were written by the first release. Never write them again."""
+    shutil.copytree(STORED / "v1", home := tmp_path / "v1")
+    spec = JobSpec.from_file(home / "job.yaml")
+    before = results(home / "out", "top_labels")
+    assert before == {"0.png": ["red", "green"], "1.png": ["blue", "green"]}
+    assert failures(home / "out").keys() == {"2.png"}
+    write(home / "in", {"2.png": np.full((4, 4, 3), (0, 200, 100), np.uint8)})
+    assert counts(clserve.run_job(spec)) == (1, 2, 0)
+    assert results(home / "out", "top_labels") == before | {"2.png": ["green", "blue"]}
+
+    manifest = json.loads((home / "out/_job.json").read_text())
+    (home / "out/_job.json").write_text(json.dumps(manifest | {"version": 2}))
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade clserve"):
+        clserve.run_job(spec)
