@@ -9,8 +9,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +32,7 @@ CLUSTER = "deploy/cluster/ssh.yaml"
 
 
 def run(*command):
-    log = LAPTOP / "command.log"  # not a pipe, which a shared SSH connection would hold open
-    with log.open("w") as output:
+    with tempfile.TemporaryFile("w+") as output:  # not a pipe, which a shared SSH connection would hold open
         done = subprocess.run(
             [sys.executable, "-m", *map(str, command)],
             cwd=LAPTOP,
@@ -40,7 +42,8 @@ def run(*command):
             stderr=output,
             timeout=180,
         )
-    assert done.returncode == 0, log.read_text()
+        output.seek(0)
+        assert done.returncode == 0, output.read()
 
 
 def ray(*arguments):
@@ -107,9 +110,11 @@ def main():
         stack = Stack(LAPTOP, cleanup)
         start_machines(network)
         start_cluster(network)
-        submit_script(stack)
-        submit_spec(network, stack)
-        wait_until(lambda: stack.total('clserve_items_total{status="ok"}'))
+        with ThreadPoolExecutor() as threads:  # side by side, since each spends seconds waiting
+            for job in [threads.submit(submit_script, stack), threads.submit(submit_spec, network, stack)]:
+                job.result()
+        ended, pushed = time.time(), f'clserve_items_total{{status="ok",instance!="{stack.pool}"}}'
+        wait_until(lambda: any(scraped > ended for _, scraped in stack.now(f"timestamp({pushed})")))
         token = (LAPTOP / ".ray" / "auth_token").read_text().strip()
         seen = {
             "without a token": answer_to_request({}),
@@ -117,7 +122,7 @@ def main():
             "with the token": answer_to_request({"Authorization": f"Bearer {token}"}),
             "statistics": json.loads(get("usage_stats_enabled", {"Authorization": f"Bearer {token}"}))["data"],
             "scraped": [labels for labels, _ in stack.history(f'clserve_workers{{instance="{stack.pool}"}}')],
-            "pushed items": stack.total('clserve_items_total{status="ok"}'),
+            "pushed items": stack.total(pushed),
         }
     (LAPTOP / "seen.json").write_text(json.dumps(seen))
 
