@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clserve.errors import InputError, SpecError
 from clserve.graph.model import Model
@@ -80,11 +80,20 @@ def _weights_files(file: Path) -> list[str]:
     from onnx import ModelProto
 
     try:
-        graph = ModelProto.FromString(file.read_bytes()).graph
+        model = ModelProto.FromString(file.read_bytes())
     except DecodeError:  # loading it says what is wrong
         return []
-    tensors = [*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)]
+    tensors = (tensor for body in (model.graph, *model.functions) for tensor in _tensors_in(body))
     return sorted({entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"})
+
+
+def _tensors_in(body: Any) -> Iterator[Any]:
+    """Of an ONNX graph or function, and of the graphs within it."""
+    yield from getattr(body, "initializer", ())
+    for attribute in (attribute for node in body.node for attribute in node.attribute):
+        yield attribute.t
+        for graph in (attribute.g, *attribute.graphs):
+            yield from _tensors_in(graph)
 
 
 def _files_in_spec(value: object) -> Iterator[str]:

@@ -100,8 +100,9 @@ def make_plan(spec: JobSpec, model: Loaded, source: Source) -> Plan:
 
 def _first_fit(source: Source, decode: ImageDecoder | ArrayDecoder, fitter: Fitter, rows: int) -> tuple[int, Form, Fit]:
     unreadable, misfits = dict[int, str](), dict[int, str]()
-    numbers = np.unique(np.linspace(0, len(source) - 1, _MOST_SAMPLES).astype(np.int64)).tolist()
-    for number in numbers:
+    spread = np.linspace(0, len(source) - 1, _MOST_SAMPLES).astype(np.int64)
+    # In rounds that each cross the whole list, since a few misfits end the search, and neighbours are alike.
+    for number in dict.fromkeys(spread.reshape(_MOST_MISFITS, -1).T.ravel().tolist()):
         try:
             (stored,) = source.portion(np.array([number]))()
             if isinstance(stored, Exception):

@@ -54,13 +54,18 @@ def show_progress(total: int, counts: Callable[[], tuple[int, int]]) -> Iterator
             yield _every(_BAR_SECONDS, draw)
     else:
         measure = _every(_BAR_SECONDS, gauge.read)
-        write = _every(_LINE_SECONDS, lambda: print(gauge.read()[1], file=sys.stderr, flush=True))
+        write = _every(_LINE_SECONDS, lambda: _say(gauge.read()[1]))
 
         def tick() -> None:
             measure()
             write()
 
         yield tick
+
+
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):  # a log that is full or closed is no reason to stop
+        print(line, file=sys.stderr, flush=True)
 
 
 def _every(seconds: float, action: Callable[[], object]) -> Callable[[], None]:

@@ -79,6 +79,7 @@ def _finished(
     ledger = np.concatenate([contents.ledger for contents in parts.values()])
     inputs = np.nan_to_num(pc.index_in(ids, value_set=source.ids).to_numpy(), nan=-1).astype(np.int64)
     is_listed = inputs >= 0
+    _check_each_is_there_once(parts, inputs, source)
     if unlisted := len(inputs) - int(is_listed.sum()):
         example = ids[int(np.argmin(is_listed))].as_py()
         if earlier_origin != source.origin:
@@ -103,6 +104,18 @@ def _finished(
         _keep_only(parts, keep, lease)
         is_listed &= keep
     return np.asarray(inputs[is_listed])
+
+
+def _check_each_is_there_once(parts: dict[Place, Contents], inputs: np.ndarray, source: Source) -> None:
+    """No run writes a row twice, but parts can be copied, or brought back from a backup."""
+    counts = np.bincount(inputs[inputs >= 0], minlength=1)
+    if counts[number := int(counts.argmax())] > 1:
+        ends = np.cumsum([len(contents.ledger) for contents in parts.values()])
+        first, second = (list(parts)[n] for n in np.searchsorted(ends, np.flatnonzero(inputs == number)[:2], "right"))
+        raise InputError(
+            f"the output has {int((counts > 1).sum()):,} of the inputs more than once, such as "
+            f"{source.ids[number].as_py()!r} in {first} and {second.name}. Remove one of those, and run this again"
+        )
 
 
 def _differ(source: Source, inputs: np.ndarray, checksums: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`run_job`: checks a job, takes its output, and does what is missing there."""
 
 import contextlib
+import errno
 import logging
 import time
 
@@ -28,6 +29,8 @@ from clserve.workers.pool import Pool
 
 logger = logging.getLogger(__name__)
 
+_WRONG_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+
 
 def run_job(spec: JobSpec, *, progress: bool = False) -> JobSummary:
     """Runs the model over each input that the output has no result for. After any failure, call it again.
@@ -48,7 +51,7 @@ def run_job(spec: JobSpec, *, progress: bool = False) -> JobSummary:
     plan = make_plan(spec, model, source)
     try:
         with contextlib.ExitStack() as held:
-            lease = Lease.take(folder)
+            lease = _take(folder)
             held.callback(lease.release)
             job = _resumed(spec, source, plan, folder, lease)
             _finish(spec, job, progress)
@@ -56,6 +59,15 @@ def run_job(spec: JobSpec, *, progress: bool = False) -> JobSummary:
         advice = "What it holds is safe, and the same command goes on from there"
         raise WriteError(f"cannot write to {folder}: {reason(error)}. {advice}") from error
     return job.tally.summary(len(job.failures), time.monotonic() - started)
+
+
+def _take(folder: Place) -> Lease:
+    try:
+        return Lease.take(folder)
+    except OSError as error:
+        if error.errno not in _WRONG_PATH:
+            raise
+        raise InputError(f"cannot write to the output {folder}: {reason(error)}. Name another folder") from error
 
 
 def _resumed(spec: JobSpec, source: Source, plan: Plan, folder: Place, lease: Lease) -> Job:

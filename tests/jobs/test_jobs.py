@@ -202,6 +202,32 @@ def test_encoded_images_in_parquet(run, tmp_path, out, as_struct):
     run(COPY, tmp_path / "t.parquet", id_column="name")
     assert_results(results(out), chw(images))
     assert failures(out).keys() == {"none", "junk"}
+    assert ("has no bytes" if as_struct else "is empty") in failures(out)["none"]
+
+
+def test_empty_tables_are_passed_over_and_ids_may_be_any_kind_of_bytes(run, tmp_path, out):
+    (folder := tmp_path / "in").mkdir()
+    pd.DataFrame({"key": [], "photo": []}, dtype=object).to_parquet(folder / "0.parquet")
+    table = pa.table({"key": pa.array([b"a"], pa.binary_view()), "photo": [encoded(pixels(0))]})
+    pq.write_table(table, folder / "1.parquet")
+    run(COPY, folder, id_column="key")
+    assert_results(results(out), chw({b"a": pixels(0)}))
+
+
+def test_a_job_starts_though_its_first_inputs_do_not_fit(run, tmp_path, out):
+    thumbnails = {f"0{number:02}.png": pixels(number, 2, 2) for number in range(12)}
+    folder = write(tmp_path / "in", thumbnails | photos(20, start=1000))
+    summary = run(saved(classifier("N, 3, 8, 10"), tmp_path / "m.onnx"), folder)
+    assert (summary.done, failures(out).keys()) == (20, thumbnails.keys())
+
+
+def test_a_log_that_is_closed_does_not_stop_a_job(lent_pool, tmp_path, out, monkeypatch):
+    def refuse(*_, **__):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("clserve.jobs.progress.print", refuse, raising=False)
+    spec = clserve.JobSpec(model=COPY, input=write(tmp_path / "in", photos(2)), output=out)
+    assert clserve.run_job(spec, progress=True).done == 2
 
 
 def test_a_model_with_two_inputs_takes_a_column_for_each(run, tmp_path, out, monkeypatch):

@@ -89,7 +89,7 @@ def test_a_stamp_changes_even_if_size_and_time_are_restored(folder):
     [
         ("nowhere", "does not exist"),
         ("nowhere/*.jpg", "does not exist"),
-        ("*.bmp", "has no images"),
+        ("*.bmp", "matches no file"),
         ("notes", "only other files: 1 .csv"),
         ("notes/a.csv", "is not an image"),
         ("empty.txt", "names no file"),

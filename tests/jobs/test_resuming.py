@@ -135,6 +135,22 @@ def test_a_deleted_or_damaged_part_is_made_again_and_a_strangers_is_refused(run,
         run(COPY, folder)
 
 
+def test_a_copied_part_is_refused(run, folder, out):
+    run(COPY, folder, batch_size=2)
+    part = min(out.glob("part-*"))
+    shutil.copy(part, out / "part-z.parquet")
+    with pytest.raises(InputError, match=rf"2 of the inputs more than once, .* in .*{part.name} and part-z\.parquet"):
+        run(COPY, folder)
+
+
+def test_files_that_are_spelt_from_another_place_do_not_get_a_second_row(run, folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    run(COPY, ["in/0000.png", "in/0001.png"])
+    assert counts(run(COPY, ["in/0001.png", "in/0002.png"])) == (1, 1, 0)
+    with pytest.raises(InputError, match="holds results for a list of files in in/"):
+        run(COPY, [folder / "0001.png", folder / "0002.png"])
+
+
 def test_two_jobs_on_one_output_write_each_input_once(run, folder, out):
     with ThreadPoolExecutor(2) as threads:
         jobs = [threads.submit(run, COPY, folder, batch_size=1) for _ in range(2)]

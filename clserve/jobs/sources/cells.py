@@ -37,6 +37,8 @@ def cell(one: pa.Array, field: pa.Field) -> bytes | np.ndarray:
     one = one.storage if isinstance(one, pa.ExtensionArray) else one
     if types.is_struct(one.type):
         if one.type.get_field_index("bytes") >= 0:
+            if one.field("bytes").null_count:
+                raise InputError(f"the image in {field.name!r} has no bytes. For paths, give the files as INPUT")
             return cell(one.field("bytes"), field)
         shape, one = one.field("shape")[0].as_py(), one.field("data")
     if one.type in _BYTES:

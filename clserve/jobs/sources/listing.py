@@ -4,6 +4,7 @@ import fnmatch
 import json
 import logging
 import math
+import os
 import posixpath
 import re
 from collections import Counter
@@ -38,7 +39,9 @@ class Listing(NamedTuple):
 
 def list_files(given: str | tuple[str, ...]) -> Listing:
     if not isinstance(given, str):
-        return _listed(given, "a list of files", [locate(".")])
+        # Such a list has no place of its own. Ids that are spelt from another one are not those of earlier results.
+        start = "".join(os.path.commonprefix(given).rpartition("/")[:2])  # noqa: RUF071  (cut at a slash)
+        return _listed(given, f"a list of files in {start or 'the working folder'}", [locate(".")])
     place = locate(given)
     match place.kind():
         case "folder":
@@ -60,6 +63,8 @@ def _matched(pattern: Place) -> Listing:
         raise InputError(f"the input {pattern} does not exist")
     files = dict(folder.walk(math.inf if "**" in parts else len(parts)))
     wanted = {name: stamp for name, stamp in files.items() if _matches(name.split("/"), parts) or _is_manifest(name)}
+    if all(map(_is_manifest, wanted)) and "**" not in parts:
+        raise InputError(f"the input {pattern} matches no file. A * stays within one folder, and ** goes to any depth")
     return _found(folder, str(pattern), wanted)
 
 
@@ -115,6 +120,8 @@ def _listed(entries: Sequence[str], title: str, folders: Sequence[Place]) -> Lis
     names = list(dict.fromkeys(entries))
     if not names:
         raise InputError(f"the list {title} names no file")
+    if "\0" in names[0]:
+        raise InputError(f"{title} is not a list of paths, with one on each line")
     if len(names) < len(entries):
         logger.warning("%s repeats %d of its files. Each is run once.", title, len(entries) - len(names))
     if in_store := [name for name in names if is_uri(name)]:
@@ -122,7 +129,12 @@ def _listed(entries: Sequence[str], title: str, folders: Sequence[Place]) -> Lis
             raise InputError(f"{title} must name only local paths, or only s3:// ones. It has {in_store[0]!r}")
         folders = [locate(names[0]) if isinstance(folders[0], LocalPlace) else folders[0]]
     folder = next((folder for folder in folders if any((folder / name).stamp() for name in names[:20])), folders[0])
-    return Listing(_commonest_kind(names) or "image", title, folder, _stamps(folder, names))
+    stamps = _stamps(folder, names)
+    if not any(stamp and (folder / name).kind() == "file" for name, stamp in stamps.items()):
+        if (first := folder / names[0]).kind():
+            raise InputError(f"the input lists folders, such as {first}. Name one folder, or a quoted glob with **")
+        raise InputError(f"the input lists no file that exists. The first would be {first}")
+    return Listing(_commonest_kind(names) or "image", title, folder, stamps)
 
 
 def _stamps(folder: Place, names: list[str]) -> dict[str, int]:

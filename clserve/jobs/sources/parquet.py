@@ -53,8 +53,12 @@ def open_parquet(
     def survey(name: str) -> _Table:
         return _survey(listing.folder / name, listing.stamps[name], id_column)
 
+    origin = str(listing.folder / next(iter(listing.stamps))) if listing.alone else listing.origin
     with ThreadPoolExecutor(listing.folder.threads) as threads:
         tables = list(threads.map(survey, sorted(listing.stamps)))
+    tables = [table for table in tables if any(table.group_rows)]  # pandas gives an empty table's columns no types
+    if not tables:
+        raise InputError(f"the input {origin} has no rows")
     columns = _choose_columns(tables[0], given, id_column, model_inputs or [""])
     contents = {_content(table, column) for table in tables for column in columns.values()}
     if "images" in contents and (len(contents) > 1 or len(columns) > 1):
@@ -62,7 +66,7 @@ def open_parquet(
     sizes = [rows for table in tables for rows in table.group_rows]
     return ParquetRows(
         holds="images" if "images" in contents else "arrays",
-        origin=str(tables[0].file) if listing.alone else listing.origin,
+        origin=origin,
         ids=numbers(np.arange(sum(sizes))) if id_column is None else _ids(tables, id_column),
         stamps=_stamps(tables, numbered=id_column is None),
         columns=columns,
@@ -76,13 +80,14 @@ def _survey(file: Place, stamp: int, id_column: str | None) -> _Table:
         with file.open() as opened, pq.ParquetFile(opened) as parquet:
             rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
             table = _Table(file, stamp, parquet.schema_arrow, rows, None)
-            if id_column is None:
+            if id_column is None or not any(rows):
                 return table
             _check_has(table, id_column)
             return table._replace(ids=parquet.read([id_column], use_threads=False).column(0))
     except (pa.ArrowException, OSError) as error:
         # Its rows are unknown, so they could not be listed as failed.
-        raise InputError(f"{file} cannot be read as Parquet: {reason(error)} Mend it, or move it away") from error
+        why = reason(error).rstrip(".")
+        raise InputError(f"{file} cannot be read as Parquet: {why}. Mend it, or leave it out") from error
 
 
 def _check_has(table: _Table, column: str) -> None:
@@ -145,4 +150,6 @@ def _id_type(kind: pa.DataType) -> pa.DataType:
         return _id_type(kind.storage_type)
     if kind in (pa.string(), pa.string_view()):
         return pa.large_string()
+    if kind in (pa.large_binary(), pa.binary_view()):
+        return pa.binary()
     return pa.int64() if pa.types.is_integer(kind) and kind != pa.uint64() else kind
