@@ -7,7 +7,7 @@ from typing import Literal
 
 from clserve.errors import DeviceError
 from clserve.kernels.launch import Program
-from clserve.runtime import pocl_files
+from clserve.runtime import pocl_files, pocl_source
 from clserve.runtime.cpu_target import is_pip_build
 from clserve.runtime.disk_cache import DiskCache
 from clserve.runtime.folders import programs_folder
@@ -32,26 +32,29 @@ class Programs:
         self._compiler = compiler_identity(device)
         self._memory: Lru[Program, cl.Program] = Lru(_IN_MEMORY)
         self._disk = DiskCache(programs_folder())
-        if is_pip_build(device.platform.version) and self._disk.is_empty():
+        self._is_pip_pocl = is_pip_build(device.platform.version)
+        if self._is_pip_pocl and self._disk.is_empty():
             require_linker()  # at once, since nothing can run without it
 
     def get(self, program: Program) -> tuple[cl.Program, Source]:
         if (built := self._memory.get(program)) is not None:
             return built, "memory"
-        key = "\n".join((self._compiler, _OPTIONS, program.source))
+        source = pocl_source.outlined(program.source) if self._is_pip_pocl else program.source
+        key = "\n".join((self._compiler, _OPTIONS, source))
         if binary := self._disk.get(key):
             with contextlib.suppress(cl.Error):  # a driver may refuse its own binary after an update
                 return self._memory.put(program, self._load(binary)), "disk"
         try:
-            built, binary = self._compile(program.source)
+            built, binary = self._compile(source)
         except cl.Error as error:
             raise BuildError(f"{self._device.name} could not compile {program.path}: {error}") from error
         self._disk.put(key, binary)
         return self._memory.put(program, built), "compiled"
 
     def _compile(self, source: str) -> tuple[cl.Program, bytes]:
+        source, option = pocl_source.with_own_declarations(source) if self._is_pip_pocl else (source, "")
         with pocl_files.ready_to_build(self._device, links=True):
-            built = _build(cl.Program(self._context, source))
+            built = _build(cl.Program(self._context, source), option)
             binary = built.binaries[0]  # PoCL generates its machine code here
             pocl_files.track(built, binary)
         if _HOPPER_ONLY in binary:
@@ -67,7 +70,7 @@ class Programs:
         return built
 
 
-def _build(program: cl.Program) -> cl.Program:
+def _build(program: cl.Program, option: str = "") -> cl.Program:
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        program.build(_OPTIONS)
+        program.build(f"{_OPTIONS} {option}".strip())
     return program

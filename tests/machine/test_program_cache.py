@@ -8,7 +8,8 @@ import pytest
 
 import clserve
 from clserve import ops
-from clserve.runtime import opencl, programs
+from clserve.kernels.launch import program
+from clserve.runtime import opencl, pocl_source, programs
 from clserve.runtime.disk_cache import DiskCache
 from tests.machine.processes import answer_of, ask, start, with_linker, with_mounts
 
@@ -46,6 +47,25 @@ def test_a_binary_that_the_driver_refuses_is_rebuilt(entry, monkeypatch):
     get = DiskCache.get
     # The header names the build of PoCL that made the binary.
     monkeypatch.setattr(DiskCache, "get", lambda *key: get(*key)[:8] + b"stranger" + get(*key)[16:])
+    assert pad_in_a_new_session() == "compiled"
+
+
+def test_pocl_gets_a_kernels_body_once_and_few_declarations(entry):
+    assert b"pad_rows_body" in entry.read_bytes()
+    source, option = pocl_source.with_own_declarations("PASTE(convert_, float8)(sqrt(x));  // no tan")
+    assert option
+    assert [f" {name}(" in source for name in ("convert_float8", "sqrt", "tan")] == [True, True, False]
+
+
+def test_a_kernel_whose_items_work_together_stays_whole():
+    source = program("conv/tiled.cl").source
+    assert pocl_source.outlined(source) == source
+
+
+def test_a_header_that_cannot_be_found_only_costs_time(entry, monkeypatch):
+    monkeypatch.setattr(pocl_source, "_HEADER", "missing.h")
+    monkeypatch.setattr(pocl_source, "_header", pocl_source._header.__wrapped__)
+    entry.unlink()
     assert pad_in_a_new_session() == "compiled"
 
 
