@@ -9,8 +9,11 @@ PYTHON ?= python3
 JOBS ?= 2
 
 TOOLS := .venv-test/bin
-# A file's tests stay in one process, where they share a pool and its compiled programs.
-PYTEST := $(TOOLS)/python -m pytest -n $(JOBS) --dist loadfile
+# A file's tests stay in one process, where they share a pool and its compiled programs. tests/conftest.py orders the files.
+PYTEST := $(TOOLS)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
+
+# pip would take a minute to compile every module. Python compiles the few that are imported, and must keep them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint
 
@@ -34,5 +37,5 @@ lint: .venv-test/installed
 .venv-demo/installed .venv-test/installed: .venv-%/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("clserve needs Python 3.11 or later. Name one: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[$*]"
 	@touch $@
