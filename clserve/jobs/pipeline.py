@@ -178,8 +178,11 @@ class Pipeline:
         elif isinstance(cause := error.__cause__ or error, InputError):
             self._fail(batch.lot, str(cause))
         elif not self._stopping:
-            if isinstance(cause, DeviceError) and not self._job.tally.succeeded and batch.lot.losses:
-                raise cause  # nothing has ever run, and each further try costs several workers
+            tally = self._job.tally
+            # A lone input may be too large. A device that has yet to run any batch is more likely broken.
+            unproven = not (tally.succeeded if len(batch.ledger) == 1 else tally.computed)
+            if isinstance(cause, DeviceError) and unproven and batch.lot.losses:
+                raise cause
             self._lost(batch.lot, f"it could not be computed: {reason(cause)}", cause)
 
     def _start_writing(self) -> None:

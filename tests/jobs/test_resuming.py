@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -222,3 +222,16 @@ def test_a_job_spec_and_an_output_of_version_1_still_open_and_resume(lent_pool, 
     (home / "out/_job.json").write_text(json.dumps(manifest | {"version": 2}))
     with pytest.raises(InputError, match=r"format version 2.*Upgrade clserve"):
         clserve.run_job(spec)
+
+
+def test_a_broken_device_stops_a_job_and_blames_no_input(run, lent_pool, folder, out, monkeypatch):
+    run(COPY, folder)
+
+    def submit(*_, **__):
+        (future := Future()).set_exception(clserve.DeviceError("it fell off the bus"))
+        return future
+
+    monkeypatch.setattr(lent_pool._service, "submit", submit)
+    with pytest.raises(clserve.DeviceError, match="fell off"):
+        run(COPY, write(folder, photos(3, start=6)))
+    assert failures(out) == {}
