@@ -34,6 +34,7 @@ class EngineActor:
     def __init__(self) -> None:
         self._ops = Recent[Op](OPS_KEPT)
         self._stopwatch = Stopwatch()
+        self._trays = trays.Attached()
 
     def open(self, seat: Seat, precision: Precision) -> Worker | Exception:
         try:
@@ -58,7 +59,7 @@ class EngineActor:
         if not isinstance(batch, trays.Parcel):
             return self._run(request, batch)
         try:
-            memory = trays.attach(batch)
+            memory = self._trays.attach(batch)
         except OSError as error:
             return Report(error=portable(error)), None
         report, result = self._run(request, trays.view(memory, batch))

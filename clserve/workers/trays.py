@@ -8,6 +8,7 @@ import contextlib
 import mmap
 import os
 import sys
+import threading
 import weakref
 from collections import deque
 from typing import NamedTuple
@@ -88,6 +89,23 @@ class Trays:
             return None
         self._all.add(tray)
         return tray
+
+
+class Attached:
+    """A worker's mappings of the trays that it saw last, since mapping one anew can take as long as filling it."""
+
+    def __init__(self) -> None:
+        self._by_inode: dict[int, mmap.mmap] = {}  # a mapped file keeps its inode
+        self._lock = threading.Lock()
+
+    def attach(self, parcel: Parcel) -> mmap.mmap:
+        with self._lock:
+            memory = self._by_inode.pop(parcel.inode, None) or attach(parcel)
+            kept = self._by_inode
+            kept[parcel.inode] = memory
+            while len(kept) > _SPARE_TRAYS or sum(map(len, kept.values())) > _SPARE_BYTES:
+                del kept[next(iter(kept))]
+        return memory
 
 
 def attach(parcel: Parcel) -> mmap.mmap:
