@@ -1,5 +1,7 @@
 """A whole model: its profile, and its output and speed beside ONNX Runtime's."""
 
+import contextlib
+import itertools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +14,9 @@ from clserve.bench.sides import QUICK, THOROUGH, Side, interleaved_medians, time
 from clserve.errors import InputError
 from clserve.graph.model import Model
 from clserve.kernels.target import Precision
-from clserve.ops.base import each
-from clserve.ops.spec import FLOAT16, is_float
+from clserve.ops.base import Batch, Op, each
+from clserve.ops.batches import as_batch
+from clserve.ops.spec import FLOAT16, Spec, is_float
 from clserve.runtime.profile import Profile
 from clserve.runtime.session import Session
 from clserve.specs.files import load
@@ -21,6 +24,7 @@ from clserve.specs.files import load
 PEER = "ONNX Runtime"
 # Errors add up over a model's layers.
 _LIMIT, _REDUCED_LIMIT = 1e-3, 5e-2
+_MOST_CHANNELS = 4097
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,18 @@ def bench_model(
         agrees=all(error <= (_REDUCED_LIMIT if is_reduced else _LIMIT) for error in errors.values()),
         peer_absent=absent,
     )
+
+
+def example_batch(op: Op, rows: int | None, usual_rows: int, size: int) -> Batch:
+    """One that the op takes, in a model's own layout. A layer spec gets the fewest channels that fit, if 3 do not."""
+    if isinstance(op, Model):
+        return as_batch(op, _random_batch(op, rows, usual_rows, size))
+    for channels, dtype in itertools.product((3, *range(1, _MOST_CHANNELS)), (np.float32, np.uint8, np.int8)):
+        shape = rows or usual_rows, channels, size, size
+        with contextlib.suppress(InputError):
+            op._infer(Spec(shape, np.dtype(dtype)))
+            return np.random.default_rng(0).integers(0, 4, shape, np.uint8).astype(dtype)
+    raise InputError(f"{op.label} takes no batch of images of {size}x{size}. Give another --size")
 
 
 def _random_batch(model: Model, rows: int | None, usual_rows: int, size: int) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ from clserve.cli.devices import devices
 from clserve.cli.doctor import doctor
 from clserve.cli.output import with_plain_errors
 from clserve.cli.run import run
+from clserve.cli.tune import tune
 
 app = typer.Typer(
     help="Batch inference on any OpenCL device.",
@@ -16,5 +17,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (run, devices, doctor, bench):
+for command in (run, devices, doctor, tune, bench):
     app.command()(with_plain_errors(command))

@@ -1,9 +1,26 @@
 """Collects the launches of one graph for one input shape."""
 
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
 from clserve.kernels.launch import GPU_GROUP, Constant, Launch, Memory, Value, Work, ceil_div, divisor, program
 from clserve.kernels.target import Target
+from clserve.kernels.tensor import Tensor
 
 _TASKS_PER_CORE = 16
+
+
+class Choice(NamedTuple):
+    """A launch that any of several tiles can do, which is what `clserve tune` searches."""
+
+    layer: str
+    tiles: Sequence[Any]  # the default first
+    launch: Callable[["Builder", Any], None]
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+
+    def setting(self, tile: object) -> str:
+        return f"{self.layer}: {tile}"
 
 
 class Builder:
@@ -12,6 +29,13 @@ class Builder:
         self.launches: list[Launch] = []
         self.largest_grid = 0
         self.work = Work()
+        self.choices: list[Choice] = []
+
+    def choose(self, choice: Choice) -> None:
+        """Only a tile that this release declares can be chosen, whatever the cache says."""
+        self.choices.append(choice)
+        tuned = (tile for tile in choice.tiles if choice.setting(tile) in self.target.tuned)
+        choice.launch(self, next(tuned, choice.tiles[0]) if self.target.tuned else choice.tiles[0])
 
     def launch(
         self,

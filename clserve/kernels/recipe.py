@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from clserve.graph.graph import Graph
-from clserve.kernels.builder import Builder
+from clserve.kernels.builder import Builder, Choice
 from clserve.kernels.launch import Launch, Memory
 from clserve.kernels.liveness import Scratch, share_scratch
 from clserve.kernels.lowering import Lowering
@@ -18,6 +18,7 @@ class Recipe:
     inputs: tuple[Memory, ...]
     outputs: tuple[Memory, ...]  # in the order of the op's results
     largest_grid: int  # tiles can overhang a thin tensor many times over
+    choices: tuple[Choice, ...] = ()
 
     @cached_property
     def scratch(self) -> Scratch:
@@ -34,4 +35,4 @@ def make_recipe(graph: Graph, layout: Layout, target: Target) -> Recipe:
     for node in graph.nodes:
         lowering.lower(node)
     outputs = lowering.outputs()
-    return Recipe(tuple(builder.launches), lowering.inputs, outputs, builder.largest_grid)
+    return Recipe(tuple(builder.launches), lowering.inputs, outputs, builder.largest_grid, tuple(builder.choices))

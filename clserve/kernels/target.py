@@ -26,6 +26,7 @@ class Target:
     warpgroups: bool = False  # and Hopper's wgmma
     precision: Precision = "fp32"
     family: Family | None = None  # the convolution family to use wherever it applies
+    tuned: frozenset[str] = frozenset()  # the settings that `clserve tune` found to beat the defaults
 
     @property
     def inner_float(self) -> np.dtype:

@@ -13,11 +13,12 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from clserve.errors import DeviceError
+from clserve.kernels.recipe import Recipe
 from clserve.kernels.target import Precision, Target, check_precision
 from clserve.ops import Op
 from clserve.ops.base import each, require_op
 from clserve.ops.batches import Batch, as_batch, check_layout
-from clserve.ops.spec import Layout
+from clserve.ops.spec import Layout, Spec
 from clserve.runtime.buffers import BufferPool, DeviceMemory
 from clserve.runtime.devices import Device
 from clserve.runtime.discovery import opencl_device
@@ -57,7 +58,7 @@ class Engine:
     def __init__(self, device: Device, precision: Precision = "fp32") -> None:
         check_precision(precision)
         self.device = device
-        handle = opencl_device(device)
+        self.handle = handle = opencl_device(device)
         with self._translated_errors():
             context = cl.Context([handle])
             self._queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
@@ -66,15 +67,24 @@ class Engine:
         self._scratch = BufferPool(self._memory)
         self._host_arrays = HostArrays()
         self._planning = threading.Lock()
-        self._computing = threading.Lock()
+        self._enqueuing = threading.Lock()
+        self._computing = threading.Lock()  # taken before the other is released, and so in the queue's order
         self._lanes: queue.LifoQueue[Lane | None] = queue.LifoQueue()
         for _ in range(_LANES):
             self._lanes.put(None)  # made when first needed
-        self._vendor_path_checked = precision == "fp32"
+        self._vendor_path_checked = False
 
     @property
     def memory_bytes(self) -> int:
         return self._memory.bytes
+
+    @property
+    def target(self) -> Target:
+        return self._planner.target
+
+    @target.setter
+    def target(self, target: Target) -> None:
+        self._planner.target = target
 
     def prepare(self, op: Op, batch: object, layout: Layout = "NCHW") -> Call:
         refuse_forked_child()
@@ -88,6 +98,12 @@ class Engine:
             if self._planner.target.tensor_cores:
                 return self._prepare_with_fallback(op, arrays, layout)
             return self._plan(op, arrays, layout)
+
+    def prepare_recipe(self, recipe: Recipe, inputs: list[np.ndarray], result: Spec) -> Call:
+        """For launches that are not a whole op's."""
+        with self._planning, self._translated_errors():
+            plan = self._planner.plan(recipe, Counter())
+        return Call(inputs, "NCHW", Schedule(tuple(x.dtype for x in inputs), result, [(..., plan)]), 0.0, Counter())
 
     def execute(self, call: Call, on_start: Callable[[], None] | None = None) -> Outcome:
         """`on_start` is called each time that the batch, or a slice of it, gets the device to itself."""
@@ -129,7 +145,7 @@ class Engine:
 
     def time_copy(self, nbytes: int, runs: int) -> list[float]:
         """The device's seconds for each of `runs` copies within its memory: the yardstick for pad and pooling."""
-        with self._translated_errors(), self._computing:
+        with self._translated_errors(), self._enqueuing:
             source, target = self._scratch.take([nbytes, nbytes])
             cl.enqueue_copy(
                 self._queue, source, np.resize(np.random.default_rng(0).integers(0, 256, 65537, np.uint8), nbytes)
@@ -186,16 +202,21 @@ class Engine:
         on_start: Callable[[], None] | None = None,
         runs: int = 1,
     ) -> list[list[cl.Event]]:
-        with self._computing:
-            if on_start:
-                on_start()
-            with_scratch = [*buffers, *self._scratch.take(plan.scratch_sizes)]
-            try:
-                replays = [plan.enqueue(self._queue, with_scratch) for _ in range(runs)]
-                reads = lane.follow_kernels(self._queue, buffers[plan.input_count :])
-            finally:
-                self._queue.finish()  # even on Ctrl-C: a kernel must not outlive the arrays that it writes
-        cl.wait_for_events([event for events in (*replays, reads) for event in events])  # raises if a kernel failed
+        """The queue runs in order, so a call lines up its kernels behind another's, and the device does not idle."""
+        try:
+            with contextlib.ExitStack() as turn:
+                with self._enqueuing:
+                    with_scratch = [*buffers, *self._scratch.take(plan.scratch_sizes)]
+                    replays = [plan.enqueue(self._queue, with_scratch) for _ in range(runs)]
+                    reads = lane.follow_kernels(self._queue, buffers[plan.input_count :])
+                    self._queue.flush()
+                    turn.enter_context(self._computing)
+                if on_start:
+                    on_start()
+                cl.wait_for_events([event for events in (*replays, reads) for event in events])  # raises on a failure
+        except BaseException:
+            self._queue.finish()  # even on Ctrl-C: a kernel must not outlive the arrays that it writes
+            raise
         return replays
 
     @contextlib.contextmanager
@@ -206,7 +227,7 @@ class Engine:
             yield lane
         except cl.Error:
             lane = None  # its memory may be what the device is short of
-            with self._computing:
+            with self._enqueuing:
                 self._scratch.clear()
             raise
         finally:

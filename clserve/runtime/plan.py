@@ -1,6 +1,7 @@
 """A recipe made ready for one device: compiled, with its weights uploaded and its fixed arguments set."""
 
 import linecache
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -65,7 +66,7 @@ class Plan:
         rows = []
         for index, (step, program, time) in enumerate(zip(self._steps, self.programs, seconds, strict=True)):
             is_last = index + 1 == len(self._steps) or self._steps[index + 1].work is not step.work
-            family = program.kernel_name.removesuffix("_taps")
+            family = re.sub("_(taps|pointwise|winograd)$", "", program.kernel_name)
             rows.append(LaunchProfile(step.work.layers, family, time, step.work.flops * is_last, step.nbytes))
         return rows
 

@@ -75,6 +75,9 @@ class Planner:
             gc.collect()  # each dropped kernel leaves a cycle of pyopencl's, too old for Python to look at soon
         return schedule
 
+    def plan(self, recipe: Recipe, sources: Counter[Source]) -> Plan:
+        return Plan(recipe, self._programs, self._memory, sources)
+
     def _key(self, op: Op, batch: Batch, layout: Layout) -> object:
         return op.fingerprint, layout, self.target, identity(describe(op, batch, layout))
 
@@ -98,9 +101,7 @@ class Planner:
         parts: list[tuple[Rows, int]] = [(..., total)]
         if step < total:
             parts = [(slice(start, start + step), min(step, total - start)) for start in range(0, total, step)]
-        plans = {
-            rows: Plan(recipe_for(rows), self._programs, self._memory, sources) for rows in {rows for _, rows in parts}
-        }
+        plans = {rows: self.plan(recipe_for(rows), sources) for rows in {rows for _, rows in parts}}
         return Schedule(dtypes, specs, [(part, plans[rows]) for part, rows in parts])
 
 

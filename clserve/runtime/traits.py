@@ -2,6 +2,7 @@
 
 from clserve.kernels.target import Precision, Target
 from clserve.runtime.opencl import cl
+from clserve.runtime.tuned import read_tuned
 
 
 def target_of(device: cl.Device, precision: Precision) -> Target:
@@ -14,4 +15,5 @@ def target_of(device: cl.Device, precision: Precision) -> Target:
         tensor_cores=capability >= (8, 0),
         warpgroups=capability == (9, 0),
         precision=precision,
+        tuned=read_tuned(device),
     )

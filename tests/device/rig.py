@@ -52,8 +52,10 @@ class Rig:
         self.engine = engine = self.session._engine
         if self.session.device.kind == "gpu" and (style not in ("native", "gpu", "ampere") or family == "simd"):
             pytest.skip("these kernels are for CPUs")
-        if family == "tensor_core" and not engine._planner.target.tensor_cores:
-            pytest.skip("needs an NVIDIA GPU with tensor cores")
+        if family == "tensor_core" and not (
+            engine.target.warpgroups if precision == "fp32" else engine.target.tensor_cores
+        ):
+            pytest.skip("needs an NVIDIA GPU with tensor cores, and for fp32 a Hopper")
         engine._planner.target = replace(engine._planner.target, family=family, **STYLES[style])
         self._queue = cl.CommandQueue(engine._memory.context)
         self._guarded = []

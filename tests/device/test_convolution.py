@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -57,9 +59,8 @@ def test_tiled_on_narrow_tensors(dtype, data, layout):
 
 
 @gpu
-@pytest.mark.parametrize("style", ["native", "ampere"])
+@pytest.mark.parametrize(("style", "precision"), [*product(["native", "ampere"], ["tf32", "fp16"]), ("native", "fp32")])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("precision", ["tf32", "fp16"])
 @pytest.mark.parametrize("channels", [{"groups": (1,)}, {"groups": (2, 3), "inputs": (4, 8, 12, 64)}], ids=str)
 @examples(30)
 @given(data=st.data(), layout=layouts)

@@ -3,7 +3,6 @@
 import warnings
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from clserve import Session, ops
@@ -48,8 +47,14 @@ def test_a_kernel_that_is_wrong(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_fp32_never_uses_tensor_cores():
-    assert not Session(DEVICE)._engine.prepare(CONV, X.astype(np.float16)).schedule.uses_tensor_cores
+def test_split_products_that_are_only_as_good_as_tf32(monkeypatch):
+    session = Session(DEVICE)
+    if not session._engine.target.warpgroups:
+        pytest.skip("needs a Hopper GPU")
+    damage(monkeypatch, "& 0xFFFFE000", "")
+    with pytest.warns(RuntimeWarning, match="not usable.*differs from the portable"):
+        assert_matches(session.run(CONV, X), CONV.reference(X))
+    assert not session._engine.prepare(CONV, X).schedule.uses_tensor_cores
 
 
 @pytest.mark.gpu

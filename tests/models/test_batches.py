@@ -166,6 +166,8 @@ def test_a_profile_has_a_row_for_each_launch():
     convolution, pooling = profile
     assert convolution.layers == ("Conv '[red]\\x1b'", "Relu 'r'")
     assert (convolution.flops, pooling.flops) == (2 * 3 * 16 * 16 * 36, 0)
-    assert (convolution.family, pooling.bytes) in {(family, 4 * 3 * 16 * 17) for family in ("simd", "tiled")}
+    assert (convolution.family, pooling.bytes) in {
+        (family, 4 * 3 * 16 * 17) for family in ("simd", "tiled", "tensor_core")
+    }
     assert profile.seconds == convolution.seconds + pooling.seconds > 0
     assert "Conv '[red]\\x1b' + Relu" in str(profile)

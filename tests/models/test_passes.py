@@ -17,7 +17,7 @@ W = {"w": (16, 16, 3, 3)}
 
 def kernels(graph, *inputs, **weights):
     ran = text.check(parse(graph, **weights), *(inputs or [X]), layout="NHWC")
-    return ["conv" if name in ("simd", "tiled", "depthwise", "depthwise_taps") else name for name in ran]
+    return ["conv" if name.startswith(("simd", "tiled", "tensor_core", "depthwise")) else name for name in ran]
 
 
 def test_batch_norm_residual_and_activation_are_one_launch():

@@ -28,7 +28,14 @@ def programs(op, shape, target, layout="NHWC"):
 
 @pytest.mark.parametrize(
     ("target", "groups", "kernel"),
-    [(CPU, 1, "simd"), (GPU, 1, "tiled"), (NVIDIA, 1, "tensor_core"), (NVIDIA, 32, "tiled"), (NVIDIA, 64, "depthwise")],
+    [
+        (CPU, 1, "simd_winograd"),
+        (CPU, 2, "simd"),
+        (GPU, 1, "tiled"),
+        (NVIDIA, 1, "tensor_core"),
+        (NVIDIA, 32, "tiled"),
+        (NVIDIA, 64, "depthwise"),
+    ],
 )
 def test_conv_bn_and_activation_are_one_launch_of_the_right_family(target, groups, kernel):
     op = ops.ConvBN(weight=np.ones((64, 64 // groups, 3, 3)), groups=groups, mean=0, var=1, activation="silu")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from clserve.graph.primitives import Convolve
-from clserve.kernels.builder import Builder
+from clserve.kernels.builder import Builder, Choice
 from clserve.kernels.conv import depthwise, simd, tensor_core, tiled
 from clserve.kernels.conv.layer import Layer
 from clserve.kernels.convert import convert
@@ -11,14 +11,12 @@ from clserve.kernels.target import Family, Target
 from clserve.kernels.tensor import Tensor, new_tensor
 from clserve.ops.spec import FLOAT32, Layout, Spec
 
-_LAUNCHERS = {
-    "simd": simd.launch,
-    "tiled": tiled.launch,
-    "tensor_core": tensor_core.launch,
-    "depthwise": depthwise.launch,
-}
+# Each declares the tiles that can run a layer, with the default first, and launches it with any of them.
+_FAMILIES = {"simd": simd, "tiled": tiled, "tensor_core": tensor_core, "depthwise": depthwise}
 # From this many outputs for each input channel, the matrix families fill their vectors.
 _DENSE_MULTIPLIER = 8
+# A shorter sum only waits on memory, and so keeps the exact products of `tiled`.
+_FEWEST_SPLIT_PRODUCTS = 32
 
 
 def choose_family(conv: Convolve, target: Target) -> Family:
@@ -31,6 +29,8 @@ def choose_family(conv: Convolve, target: Target) -> Family:
     if target.family and applies[target.family]:
         return target.family
     applies["depthwise"] &= conv.out_channels < _DENSE_MULTIPLIER * conv.groups
+    if target.precision == "fp32":
+        applies["tensor_core"] &= conv.weight.spec.size >= _FEWEST_SPLIT_PRODUCTS * conv.out_channels
     return next(family for family, fits in applies.items() if fits)
 
 
@@ -50,5 +50,14 @@ def convolve(
         y = Spec(y.shape, np.promote_types(y.dtype, builder.target.inner_float))
     residual = residual and convert(builder, residual, "NHWC", y.dtype)
     result = new_tensor(y, wanted if family == "simd" and not residual else "NHWC")
-    _LAUNCHERS[family](builder, Layer(conv, x, result, residual))
+    layer, kernels = Layer(conv, x, result, residual), _FAMILIES[family]
+    builder.choose(
+        Choice(
+            f"{family} {builder.target.precision} {layer.description}",
+            kernels.space(layer, builder.target),
+            lambda builder, tile: kernels.launch(builder, layer, tile),
+            (x, residual) if residual else (x,),
+            result,
+        )
+    )
     return result

@@ -1,41 +1,70 @@
 // A forward depthwise convolution with a small window, vectorised over channels.
 //
-// A work-item computes COLUMNS adjacent pixels, and loads each input that their windows share once.
-// Weights are [tap][channel].
+// A work-item computes ROWS x COLUMNS adjacent pixels, and loads each input that their windows share once.
+// Padding is read from `zeros`, so that the loads have no branches between them.
 #include "conv/conv.cl"
 
+#define INPUT_ROWS ((ROWS - 1) * STRIDE_Y + WINDOW_Y)
 #define INPUT_COLUMNS ((COLUMNS - 1) * STRIDE_X + (WINDOW_X - 1) * DILATION_X + 1)
+#define INNER (INPUT_COLUMNS > 1)  // a column that is seldom padding
 
-KERNEL depthwise(CONV_PARAMETERS(VALUE), const divisor strips, const grid work) {
+// A CPU goes through one vector's taps after another, and a GPU's neighbouring items read adjacent channels.
+#if IS_CPU
+#define WEIGHT_AT(tap) (channel * WINDOW_Y * WINDOW_X + (tap) * WIDTH)
+#else
+#define WEIGHT_AT(tap) ((tap) * channels + channel)
+#endif
+
+KERNEL depthwise(CONV_PARAMETERS(VALUE), global const IN_TYPE *restrict zeros, const divisor bands,
+                 const divisor strips, const grid work) {
+    const size_t channels = g.out_channels;
     FOR_OUTER(strip, work) {
         uint image = strip;
-        const uint column = peel(&image, strips) * COLUMNS, row = peel(&image, g.rows);
+        const uint column = peel(&image, strips) * COLUMNS, row = peel(&image, bands) * ROWS;
         const int left = column * STRIDE_X - g.left, top = row * g.stride_y - g.top;
-        const uint target = ((image * g.out_height + row) * g.out_width + column) * g.out_channels;
+        const size_t target = ((image * g.out_height + row) * g.out_width + column) * g.out_channels;
+        global const IN_TYPE *from[INPUT_ROWS][INPUT_COLUMNS];
+        UNROLL for (int j = 0; j < INPUT_ROWS; j++) {
+            const int line = top + j * DILATION_Y;
+            const uint start = ((image * g.height + line) * g.width + left) * g.pitch;
+            UNROLL for (int i = 0; i < INPUT_COLUMNS; i++)
+                from[j][i] = within(line, g.height) & within(left + i, g.width) ? x + (start + i * g.pitch) : zeros;
+        }
 
         FOR_INNER(vector, work) {
-            const uint channel = vector * WIDTH;
-            values sums[COLUMNS];
-            UNROLL for (int c = 0; c < COLUMNS; c++) sums[c] = 0;
+            const size_t channel = (size_t)vector * WIDTH;
+#if IS_CPU
+            // The hardware cannot follow so many short runs, so what is new to the next strip is asked for.
+            const size_t inputs_ahead = (INPUT_COLUMNS - INNER) * channels + channel * COLUMNS * STRIDE_X;
+            UNROLL for (int j = max(INPUT_ROWS - ROWS * STRIDE_Y, 0); j < INPUT_ROWS; j++)
+                UNROLL for (int i = 0; i < COLUMNS * STRIDE_X * WIDTH; i += LINE)
+                    PREFETCH(from[j][INNER] + inputs_ahead + i);
+            UNROLL for (int r = 0; r < ROWS; r++)
+                UNROLL for (int i = 0; i < COLUMNS * WIDTH; i += LINE)
+                    PREFETCH(y + target + (r * g.out_width + COLUMNS) * channels + channel * COLUMNS + i);
+#endif
+            values sums[ROWS][COLUMNS];
+            UNROLL for (int i = 0; i < ROWS * COLUMNS; i++) sums[i / COLUMNS][i % COLUMNS] = 0;
 
-            UNROLL for (int ky = 0; ky < WINDOW_Y; ky++) {
-                const int line = top + ky * DILATION_Y;
-                if (!within(line, g.height)) continue;
-                const uint start = ((image * g.height + line) * g.width + left) * g.pitch + channel;
+            UNROLL for (int j = 0; j < INPUT_ROWS; j++) {
                 values inputs[INPUT_COLUMNS];
-                UNROLL for (int i = 0; i < INPUT_COLUMNS; i++)
-                    inputs[i] = within(left + i, g.width) ? CENTRED(load(x + (start + i * g.pitch)), e) : (values)0;
-                UNROLL for (int kx = 0; kx < WINDOW_X; kx++) {
-                    const values weight = READ(VALUE, weights + (ky * WINDOW_X + kx) * g.out_channels + channel);
-                    UNROLL for (int c = 0; c < COLUMNS; c++)
-                        sums[c] = inputs[c * STRIDE_X + kx * DILATION_X] * weight + sums[c];
+                UNROLL for (int i = 0; i < INPUT_COLUMNS; i++) inputs[i] = CENTRED(load(from[j][i] + channel), e);
+                UNROLL for (int r = 0; r < ROWS; r++) {
+                    const int ky = j - r * STRIDE_Y;
+                    UNROLL for (int kx = 0; kx < WINDOW_X; kx++) {
+                        if (ky < 0 || ky >= WINDOW_Y) continue;
+                        const values weight = READ(VALUE, weights + WEIGHT_AT(ky * WINDOW_X + kx));
+                        UNROLL for (int c = 0; c < COLUMNS; c++)
+                            sums[r][c] = inputs[c * STRIDE_X + kx * DILATION_X] * weight + sums[r][c];
+                    }
                 }
             }
-            UNROLL for (int c = 0; c < COLUMNS; c++) {
-                const uint at = target + c * g.out_channels + channel;
-                if (column + c < g.out_width)
-                    store(y + at, FINISH(sums[c], channel, load_residual(residual, at, WIDTH, true)));
-            }
+            UNROLL for (int r = 0; r < ROWS; r++)
+                UNROLL for (int c = 0; c < COLUMNS; c++) {
+                    const size_t at = target + (r * g.out_width + c) * channels + channel;
+                    if ((r == 0 || row + r < g.out_height) && column + c < g.out_width)
+                        store(y + at, FINISH(sums[r][c], channel, load_residual(residual + at, 0, WIDTH, true)));
+                }
         }
     }
 }

@@ -1,46 +1,89 @@
 """Launches for convolutions whose groups have one input channel."""
 
+from typing import NamedTuple
+
+import numpy as np
+
 from clserve.graph.primitives import Convolve
 from clserve.kernels.builder import Builder
 from clserve.kernels.conv.layer import Layer
 from clserve.kernels.conv.phases import Reduction
-from clserve.kernels.launch import ceil_div, divisor
+from clserve.kernels.launch import ceil_div, divisor, small_constant
+from clserve.kernels.target import Target
 from clserve.ops.window import span
 
-_COLUMNS = 4
 _LARGEST_UNROLLED = 7
+# Rows and columns. A GPU's neighbouring items already share their columns through its cache.
+_CPU_SHAPES = ((1, 2), (1, 4), (2, 2), (2, 4), (4, 1))
+_GPU_SHAPES = ((4, 2), (2, 2), (1, 2), (4, 4))
+_BY_TAP = Reduction(channels=1, entry=1, step=1)
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    width: int
 
 
 def applies(conv: Convolve) -> bool:
     return conv.in_channels == conv.groups
 
 
-def launch(builder: Builder, layer: Layer) -> None:
-    conv, g = layer.conv, layer.geometry
-    width = builder.target.width_for(g.out_channels, layer.x.dtype)
-    reduction = Reduction(channels=1, entry=1, step=1)
-    arguments = layer.arguments(layer.constant("depthwise", lambda: layer.weight_matrix(reduction, 1).T), 1)
-    window_y, window_x = conv.window.size
-    small = max(window_y, span(window_x, conv.window.dilation[1]), conv.window.stride[1]) <= _LARGEST_UNROLLED
-    if small and g.group_outputs == 1 and not conv.window.transposed:
-        strips = ceil_div(g.out_width, _COLUMNS)
-        builder.launch_grid(
-            "conv/depthwise.cl",
-            layer.defines(width)
-            | {"WINDOW_Y": window_y, "WINDOW_X": window_x, "STRIDE_X": conv.window.stride[1], "COLUMNS": _COLUMNS}
-            | {"DILATION_Y": conv.window.dilation[0], "DILATION_X": conv.window.dilation[1]},
-            layer.y.shape[0] * g.out_height * strips,
-            g.out_channels // width,
-            *arguments,
-            divisor(strips),
-        )
+def _is_unrolled(layer: Layer) -> bool:
+    window = layer.conv.window
+    small = max(window.size[0], span(window.size[1], window.dilation[1]), *window.stride) <= _LARGEST_UNROLLED
+    return small and layer.geometry.group_outputs == 1 and not window.transposed
+
+
+def space(layer: Layer, target: Target) -> list[Tile]:
+    width = target.width_for(layer.geometry.out_channels, layer.x.dtype)
+    if not _is_unrolled(layer):
+        return [Tile(1, 1, width)]
+    window = layer.conv.window
+    if target.is_cpu:
+        shapes, widths = list(_CPU_SHAPES), [width]
     else:
-        builder.launch_grid(
-            "conv/depthwise_taps.cl",
-            layer.defines(width) | {"MULTIPLIER": g.group_outputs},
-            g.positions * layer.phase_count,
-            g.out_channels // width,
-            *arguments,
-            *layer.tables(reduction),
-            divisor(layer.phase_count),
-        )
+        tallest = [(7, 2)] if window.stride == (1, 1) and max(window.size) <= 3 else []
+        shapes, widths = [*tallest, *_GPU_SHAPES], list(dict.fromkeys([min(width, 4), min(width, 2)]))
+    # Rows share their inputs only if the window has no gaps.
+    return [Tile(*shape, each) for each in widths for shape in shapes if 1 in (shape[0], window.dilation[0])]
+
+
+def launch(builder: Builder, layer: Layer, tile: Tile) -> None:
+    (_unrolled if _is_unrolled(layer) else _by_taps)(builder, layer, tile)
+
+
+def _unrolled(builder: Builder, layer: Layer, tile: Tile) -> None:
+    conv, g, window = layer.conv, layer.geometry, layer.conv.window
+    bands, strips = ceil_div(g.out_height, tile.rows), ceil_div(g.out_width, tile.columns)
+    block = tile.width if builder.target.is_cpu else g.out_channels
+
+    def pack() -> np.ndarray:
+        return layer.weight_matrix(_BY_TAP, 1).reshape(g.out_channels // block, block, -1).swapaxes(1, 2)
+
+    builder.launch_grid(
+        "conv/depthwise.cl",
+        layer.defines(tile.width)
+        | {"ROWS": tile.rows, "COLUMNS": tile.columns, "WINDOW_Y": window.size[0], "WINDOW_X": window.size[1]}
+        | {"STRIDE_Y": window.stride[0], "STRIDE_X": window.stride[1]}
+        | {"DILATION_Y": window.dilation[0], "DILATION_X": window.dilation[1]},
+        layer.y.shape[0] * bands * strips,
+        g.out_channels // tile.width,
+        *layer.arguments(layer.constant(("depthwise", block), pack), 1),
+        small_constant(np.full(g.pitch, conv.quantization.input[1] if conv.quantization else 0, layer.x.dtype)),
+        divisor(bands),
+        divisor(strips),
+    )
+
+
+def _by_taps(builder: Builder, layer: Layer, tile: Tile) -> None:
+    g = layer.geometry
+    builder.launch_grid(
+        "conv/depthwise_taps.cl",
+        layer.defines(tile.width) | {"MULTIPLIER": g.group_outputs},
+        g.positions * layer.phase_count,
+        g.out_channels // tile.width,
+        *layer.arguments(layer.constant("depthwise", lambda: layer.weight_matrix(_BY_TAP, 1).T), 1),
+        *layer.tables(_BY_TAP),
+        divisor(layer.phase_count),
+    )

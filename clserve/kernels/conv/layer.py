@@ -69,6 +69,17 @@ class Layer:
         )
 
     @property
+    def description(self) -> str:
+        """What its speed depends on. Batches of nearly one size share it."""
+        (images, channels, height, width), window = self.x.shape, self.conv.window
+        pairs = {"window": window.size, "stride": window.stride, "dilation": window.dilation}
+        words = [f"{1 << max(images - 1, 0).bit_length()}x{height}x{width}", f"{channels}>{self.y.shape[1]}"]
+        words += [f"{name} {down}x{across}" for name, (down, across) in pairs.items() if (down, across) != (1, 1)]
+        marks = {"transposed": window.transposed, "residual": self.residual, "planar": self.y.layout == "NCHW"}
+        marks[f"groups {self.conv.groups}"] = self.conv.groups > 1
+        return " ".join([*words, *(mark for mark in marks if marks[mark]), f"{self.x.dtype}>{self.y.dtype}"])
+
+    @property
     def phase_count(self) -> int:
         return self.geometry.phases_down * self.geometry.phases_across.size
 

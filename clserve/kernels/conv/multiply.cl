@@ -1,4 +1,5 @@
-// One step of tensor_core.cl's reduction, for a warp's sums: start_step begins it, and finish_step awaits it.
+// One step of tensor_core.cl's reduction, for a warp's sums: start_step begins it, and finish_step awaits it,
+// or with `but_one` the step before it.
 // `inputs` and `filters` are the local addresses of the warp's first row and first column.
 
 typedef float warp_sums[WARP_M / 16][WARP_N / 8][4];
@@ -12,7 +13,7 @@ FUNCTION void load_fragments(uint *to, uint address) {
 FUNCTION void load_inputs(uint *to, uint inputs, uint byte) {
     const uint lane = get_local_id(0) % 32;
     load_fragments(to, inputs + swizzled(lane % 16, byte + lane / 16 * 16));
-#if !IN_IS_HALF
+#if !IN_IS_HALF && !SPLIT
     UNROLL for (int i = 0; i < 4; i++) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(to[i]) : "f"(as_float(to[i])));
 #endif
 }
@@ -28,11 +29,38 @@ FUNCTION ulong descriptor(uint address) { return (address & 0x3FFFF) >> 4 | 1UL 
 
 FUNCTION void publish_copies(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+#define SETTLE(a) asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]))
+#define MULTIPLY_TF32(a, weights, keeps_sums) \
+    asm volatile(WGMMA("k8.f32.tf32.tf32 " OPERANDS ", " keeps_sums ", 1, 1;") \
+                 : SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(weights))
+
+#if SPLIT
+// It starts the sums afresh, with the small products first. The tensor core itself drops an input's low bits.
+FUNCTION void start_step(warp_sums sums, uint inputs, uint filters) {
+    uint whole[4][4], finite[4][4], low[4][4];
+    UNROLL for (int k = 0; k < 4; k++) {
+        load_inputs(whole[k], inputs, k * 32);
+        UNROLL for (int i = 0; i < 4; i++) {
+            // An infinity takes part in the main product alone, or the others would turn it into a NaN.
+            finite[k][i] = fabs(as_float(whole[k][i])) == INFINITY ? 0 : whole[k][i];
+            low[k][i] = as_uint(as_float(finite[k][i]) - as_float(finite[k][i] & 0xFFFFE000));
+        }
+    }
+    UNROLL for (int k = 0; k < 4; k++) { SETTLE(whole[k]); SETTLE(finite[k]); SETTLE(low[k]); }
+    const ulong high_weights = descriptor(filters), low_weights = descriptor(filters + TILE_N * 128);
+    asm volatile(HOPPER("wgmma.fence.sync.aligned;") : SUMS :: "memory");
+    MULTIPLY_TF32(low[0], high_weights, "0");
+    UNROLL for (int k = 1; k < 4; k++) MULTIPLY_TF32(low[k], high_weights + 2 * k, "1");
+    UNROLL for (int k = 0; k < 4; k++) MULTIPLY_TF32(finite[k], low_weights + 2 * k, "1");
+    UNROLL for (int k = 0; k < 4; k++) MULTIPLY_TF32(whole[k], high_weights + 2 * k, "1");
+    asm volatile(HOPPER("wgmma.commit_group.sync.aligned;") ::: "memory");
+}
+#else
 FUNCTION void start_step(warp_sums sums, uint inputs, uint filters) {
 #if !IN_IS_HALF
     uint a[4][4];
     UNROLL for (int k = 0; k < 4; k++) load_inputs(a[k], inputs, k * 32);
-    UNROLL for (int k = 0; k < 4; k++) asm volatile("" : "+r"(a[k][0]), "+r"(a[k][1]), "+r"(a[k][2]), "+r"(a[k][3]));
+    UNROLL for (int k = 0; k < 4; k++) SETTLE(a[k]);
 #endif
     asm volatile(HOPPER("wgmma.fence.sync.aligned;") : SUMS :: "memory");
     UNROLL for (int k = 0; k < 4; k++)
@@ -41,14 +69,15 @@ FUNCTION void start_step(warp_sums sums, uint inputs, uint filters) {
                      : SUMS : "l"(descriptor(inputs - get_local_id(0) / 32 % 4 * 16 * 128) + 2 * k),
                               "l"(descriptor(filters) + 2 * k));
 #else
-        asm volatile(WGMMA("k8.f32.tf32.tf32 " OPERANDS ", 1, 1, 1;")
-                     : SUMS : "r"(a[k][0]), "r"(a[k][1]), "r"(a[k][2]), "r"(a[k][3]), "l"(descriptor(filters) + 2 * k));
+        MULTIPLY_TF32(a[k], descriptor(filters) + 2 * k, "1");
 #endif
     asm volatile(HOPPER("wgmma.commit_group.sync.aligned;") ::: "memory");
 }
+#endif
 
-FUNCTION void finish_step(warp_sums sums, uint inputs, uint filters) {
-    asm volatile(HOPPER("wgmma.wait_group.sync.aligned 0;") : SUMS :: "memory");
+FUNCTION void finish_step(warp_sums sums, uint inputs, uint filters, bool but_one) {
+    if (but_one) asm volatile(HOPPER("wgmma.wait_group.sync.aligned 1;") ::: "memory");
+    else asm volatile(HOPPER("wgmma.wait_group.sync.aligned 0;") : SUMS :: "memory");
 }
 
 #else
@@ -67,7 +96,7 @@ FUNCTION void multiply_add(float *c, const uint *a, const uint *b) {
 FUNCTION void publish_copies(void) {}
 FUNCTION void start_step(warp_sums sums, uint inputs, uint filters) {}
 
-FUNCTION void finish_step(warp_sums sums, uint inputs, uint filters) {
+FUNCTION void finish_step(warp_sums sums, uint inputs, uint filters, bool but_one) {
     const uint lane = get_local_id(0) % 32;
     UNROLL for (int byte = 0; byte < 128; byte += 32) {
         uint a[WARP_M / 16][4], b[WARP_N / 16][4];

@@ -94,7 +94,7 @@ KERNEL simd(CONV_PARAMETERS(VALUE), TABLE_PARAMETERS, global const IN_TYPE *rest
                 values sums[PIXELS][VECTORS], results[PIXELS][RESULTS];
                 UNROLL for (int p = 0; p < PIXELS; p++) {
                     UNROLL for (int v = 0; v < VECTORS; v++) sums[p][v] = 0;
-                    UNROLL for (int c = 0; !PLANAR_OUTPUT && c < BLOCK; c += 16) {
+                    UNROLL for (int c = 0; !PLANAR_OUTPUT && c < BLOCK; c += LINE) {
                         PREFETCH(y + start + targets[p] + c);
                         if (HAS_RESIDUAL) PREFETCH(residual + start + targets[p] + c);
                     }

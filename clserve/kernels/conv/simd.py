@@ -1,20 +1,23 @@
-"""Tiles and work split for simd.cl."""
+"""Tiles and work split for the CPU's convolutions: simd.cl, and its faster forms for 1x1 and 3x3 windows."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from clserve.kernels.builder import Builder
+from clserve.kernels.conv import winograd
 from clserve.kernels.conv.layer import Layer
 from clserve.kernels.conv.phases import Reduction
+from clserve.kernels.conv.winograd import Winograd
 from clserve.kernels.launch import ceil_div, round_up, small_constant
+from clserve.kernels.target import Target
 
 
 class Tile(NamedTuple):
     pixels: int
     vectors: int
     width: int
-    speed: float  # relative, when every lane is in use
+    cached_bytes: int = 128 << 10  # of the weights that a work-item goes through for each pixel
     along_inputs: bool = False
 
     @property
@@ -22,37 +25,57 @@ class Tile(NamedTuple):
         return self.vectors if self.along_inputs else self.vectors * self.width
 
 
-# By the floats in a register. Sums, a row of weights and one input must fit in 16 registers (32 with AVX-512),
-# and a pointer for each pixel in the integer registers.
+# By the floats in a register, each with its relative speed when every lane is in use. Sums, a row of weights and one
+# input must fit in 16 registers (32 with AVX-512), and a pointer for each pixel in the integer registers.
 TILES = {
-    4: (Tile(6, 2, 4, 1.0), Tile(8, 1, 4, 0.8)),
-    8: (Tile(6, 2, 8, 1.0), Tile(4, 3, 8, 0.95), Tile(8, 1, 8, 0.75)),
-    16: (Tile(6, 4, 16, 1.0), Tile(8, 2, 16, 0.9), Tile(8, 1, 16, 0.7)),
+    4: {Tile(6, 2, 4): 1.0, Tile(8, 1, 4): 0.8},
+    8: {Tile(6, 2, 8): 1.0, Tile(4, 3, 8): 0.95, Tile(8, 1, 8): 0.75},
+    16: {Tile(6, 4, 16): 1.0, Tile(8, 2, 16): 0.9, Tile(8, 1, 16): 0.7},
 }
+_CACHED_BYTES = (128 << 10, 24 << 10, 384 << 10)
+_PATCHES = (24, 48, 12)
 _PIXELS_BY_FEW_OUTPUTS = {1: 8, 2: 6, 3: 4}
-_CACHED_WEIGHT_BYTES = 128 << 10
 _TILES_PER_ITEM = 32
 _ITEMS_PER_CORE = 8
 
 
-def choose_tile(inputs: int, outputs: int, width: int) -> Tile:
-    if outputs in _PIXELS_BY_FEW_OUTPUTS and inputs % width == 0:
-        return Tile(_PIXELS_BY_FEW_OUTPUTS[outputs], outputs, width, 1.0, along_inputs=True)
-    return min(TILES[width], key=lambda tile: round_up(outputs, tile.block) / tile.speed)
+def space(layer: Layer, target: Target) -> list[Tile | Winograd]:
+    g, width = layer.geometry, target.vector_width
+    if g.group_outputs in _PIXELS_BY_FEW_OUTPUTS and g.group_pitch % width == 0:
+        return [Tile(_PIXELS_BY_FEW_OUTPUTS[g.group_outputs], g.group_outputs, width, along_inputs=True)]
+    tiles = sorted(TILES[width], key=lambda tile: round_up(g.group_outputs, tile.block) / TILES[width][tile])[:2]
+    direct = [tile._replace(cached_bytes=cached) for cached in _CACHED_BYTES for tile in tiles]
+    if _is_plain(layer) and winograd.applies(layer, width):
+        return [*(Winograd(*tile[:3], patches) for patches in _PATCHES for tile in tiles), direct[0]]
+    return [*direct]
 
 
-def launch(builder: Builder, layer: Layer) -> None:
+def _is_plain(layer: Layer) -> bool:
+    return layer.conv.groups == 1 and not layer.conv.quantization and layer.y.layout == "NHWC"
+
+
+def _is_pointwise(layer: Layer, tile: Tile) -> bool:
+    g, window = layer.geometry, layer.conv.window
+    inside = (g.out_height - 1) * g.stride_y < g.height and (g.out_width - 1) * g.stride_x < g.width
+    unpadded = (window.size, window.before, window.transposed) == ((1, 1), (0, 0), False) and inside
+    return _is_plain(layer) and unpadded and g.pitch % 8 == 0 and g.out_channels % (tile.vectors * tile.width) == 0
+
+
+def launch(builder: Builder, layer: Layer, tile: Tile | Winograd) -> None:
+    if isinstance(tile, Winograd):
+        winograd.launch(builder, layer, tile)
+        return
     conv, g = layer.conv, layer.geometry
-    tile = choose_tile(g.group_pitch, g.group_outputs, builder.target.vector_width)
     reduction = Reduction(g.group_pitch, entry=g.group_pitch, step=g.group_pitch)
+    step = tile.width if tile.along_inputs else 1
 
     def pack() -> np.ndarray:
-        matrix, step = layer.weight_matrix(reduction, tile.block), tile.width if tile.along_inputs else 1
+        matrix = layer.weight_matrix(reduction, tile.block)
         return matrix.reshape(-1, tile.block, matrix.shape[1] // step, step).swapaxes(1, 2)
 
     group_blocks = ceil_div(g.group_outputs, tile.block)
     blocks, block_weights = group_blocks * conv.groups, conv.weight.spec.size // g.out_channels * tile.block
-    cached_blocks = max(1, _CACHED_WEIGHT_BYTES * layer.phase_count // (4 * block_weights))
+    cached_blocks = max(1, tile.cached_bytes * layer.phase_count // (4 * block_weights))
     block_items = ceil_div(blocks, cached_blocks)
     blocks_per_item = ceil_div(blocks, block_items)
     pixel_tiles = ceil_div(g.positions, tile.pixels)
@@ -60,19 +83,23 @@ def launch(builder: Builder, layer: Layer) -> None:
     longest = min(_TILES_PER_ITEM, 4 * _TILES_PER_ITEM // layer.phase_count)
     items_wanted = _ITEMS_PER_CORE * builder.target.compute_units
     pixel_items = ceil_div(pixel_tiles, max(1, min(longest, pixel_tiles * block_items // items_wanted)))
-    tiles_per_item = ceil_div(pixel_tiles, max(pixel_items, 1))
+    split = ceil_div(pixel_tiles, max(pixel_items, 1)), blocks_per_item, blocks
 
+    defines = layer.defines(tile.width) | {"PIXELS": tile.pixels, "VECTORS": tile.vectors}
+    groups = ceil_div(blocks, blocks_per_item), pixel_items
+    arguments = layer.arguments(layer.constant(("simd", tile.block, step), pack), round_up(tile.block, tile.width))
+    if _is_pointwise(layer, tile):
+        builder.launch("conv/simd_pointwise.cl", defines, groups, 1, *arguments, split)
+        return
     zero_point = conv.quantization.input[1] if conv.quantization else 0
     whole_vectors = layer.y.layout == "NHWC" and not tile.along_inputs and g.group_outputs % tile.block == 0
     builder.launch(
         "conv/simd.cl",
-        layer.defines(tile.width)
-        | {"PIXELS": tile.pixels, "VECTORS": tile.vectors, "ALONG_INPUTS": tile.along_inputs}
-        | {"WHOLE_VECTORS": whole_vectors},
-        (ceil_div(blocks, blocks_per_item), pixel_items),
+        defines | {"ALONG_INPUTS": tile.along_inputs, "WHOLE_VECTORS": whole_vectors},
+        groups,
         1,
-        *layer.arguments(layer.constant(("simd", tile), pack), round_up(tile.block, tile.width)),
+        *arguments,
         *layer.tables(reduction),
         small_constant(np.full(conv.window.size[1] * g.group_pitch, zero_point, layer.x.dtype)),
-        (tiles_per_item, blocks_per_item, blocks, group_blocks, block_weights),
+        (*split, group_blocks, block_weights),
     )

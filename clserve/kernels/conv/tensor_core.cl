@@ -4,6 +4,7 @@
 // reduction for each position and channel, so fp16 and TF32 share all addressing. STAGES steps are in local
 // memory or on their way there. The eight 16-byte chunks of a row are swizzled against bank conflicts.
 // Weights are [step][channel][128 bytes]. The tap table has an entry for each COPY bytes. WIDTH is 2.
+// With SPLIT, three TF32 products stand for one in fp32, and a tile's weights are followed by what rounding left of them.
 #define PTX_CLAMP
 #include "conv/conv.cl"
 
@@ -12,7 +13,11 @@
 #define ENTRIES (128 / COPY)
 #define COPY_ROWS (GROUP_SIZE / ENTRIES)
 #define WEIGHTS_AT (TILE_M * 128)
-#define STAGE_BYTES (WEIGHTS_AT + TILE_N * 128)
+#define WEIGHT_ROWS (SPLIT ? 2 * TILE_N : TILE_N)
+#define STAGE_BYTES (WEIGHTS_AT + WEIGHT_ROWS * 128)
+// A tile so large is alone on its multiprocessor, and so must itself start a step before the last has ended.
+// TF32 cannot: its inputs are in registers, which the next step would overwrite.
+#define LAG (STAGES > 3 && IN_IS_HALF)
 #define OUT_PITCH ((TILE_N + 8) * sizeof(OUT_TYPE))
 #define LOCAL_BYTES (STAGES * STAGE_BYTES > TILE_M * OUT_PITCH ? STAGES * STAGE_BYTES : TILE_M * OUT_PITCH)
 
@@ -36,7 +41,7 @@ FUNCTION void copy_stage(uint stage, global const IN_TYPE *x, global const uint4
         copy_input(inputs_to + i * COPY_ROWS * 128, x + (real ? origins[i].offset + shift : 0), real);
     }
     const uint weights_to = stage + WEIGHTS_AT + swizzled(item / 8, item % 8 * 16);
-    UNROLL for (int i = 0; i < TILE_N * 8; i += GROUP_SIZE)
+    UNROLL for (int i = 0; i < WEIGHT_ROWS * 8; i += GROUP_SIZE)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(weights_to + i * 16), "l"(weights + item + i)
                      : "memory");
 }
@@ -94,8 +99,8 @@ KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor chann
     UNROLL for (int i = 0; i < TILE_M / COPY_ROWS; i++)
         origins[i] = origin_of(first + item / ENTRIES + i * COPY_ROWS, g);
     x += group * g.group_pitch;
-    const uint step_weights = channel_tiles.size * TILE_N * 8;
-    weights += own.first * step_weights + channel_tile * TILE_N * 8;
+    const uint step_weights = channel_tiles.size * WEIGHT_ROWS * 8;
+    weights += own.first * step_weights + channel_tile * WEIGHT_ROWS * 8;
     // The table ends with a spare step, so the next tap can always be fetched one step early.
     taps += own.first * ENTRIES + item % ENTRIES;
     tap next = *taps;
@@ -112,7 +117,7 @@ KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor chann
     } \
     asm volatile("cp.async.commit_group;" ::: "memory");
 
-    UNROLL for (int step = 1; step < STAGES; step++) { FETCH_STEP() }
+    UNROLL for (int step = 1; step < STAGES - LAG; step++) { FETCH_STEP() }
 
     // What the epilogue reads sets out now, so that a short sum does not wait for it afterwards.
     const uint piece_column = item % PIECES * (sizeof(piece) / sizeof(OUT_TYPE));
@@ -128,18 +133,22 @@ KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor chann
             if (target >= 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(residual + start + target));
         }
 
-    warp_sums sums = {0};
+    warp_sums sums = {0}, step_sums = {0};
     for (int step = 0; step < own.count; step++) {
         const uint inputs = stages + reading + warp_row * 128;
         const uint filters = stages + reading + WEIGHTS_AT + warp_column * 128;
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2 - LAG) : "memory");
         publish_copies();
         barrier(CLK_LOCAL_MEM_FENCE);
-        start_step(sums, inputs, filters);
+        start_step(SPLIT ? step_sums : sums, inputs, filters);
         FETCH_STEP()
-        finish_step(sums, inputs, filters);
+        finish_step(SPLIT ? step_sums : sums, inputs, filters, LAG);
+        // A tensor core rounds towards zero, which over a long sum would pass the error limit of fp32.
+        UNROLL for (int i = 0; SPLIT && i < WARP_N / 2; i++) sums[0][i / 4][i % 4] += step_sums[0][i / 4][i % 4];
         reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
     }
+
+    if (LAG) finish_step(sums, 0, 0, false);
 
     // The tile leaves through local memory, so that global stores are wide and adjacent. A residual arrives so too.
     local uchar *pieces = memory + item / PIECES * OUT_PITCH + piece_column * sizeof(OUT_TYPE);

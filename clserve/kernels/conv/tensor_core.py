@@ -1,5 +1,6 @@
 """Tiles and weight formats for tensor_core.cl."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -24,10 +25,27 @@ class Tile(NamedTuple):
     warpgroups: bool = False
 
 
+def _warpgroups(rows: int, columns: int, stages: int) -> Tile:
+    return Tile(rows, columns, rows // 16, 1, stages, warpgroups=True)
+
+
+# These fit in the 99 KB of local memory that the smallest supported GPUs give a group.
+_WARP_TILES = (Tile(128, 32, 4, 1, 3), Tile(128, 128, 2, 4, 3), Tile(128, 64, 4, 1, 2), Tile(128, 64, 2, 2, 3))
+# Rows, columns and stages, for Hopper.
+_SHAPES = (
+    *((128, 128, 3), (64, 128, 3), (128, 64, 3), (128, 256, 4), (256, 128, 4)),
+    *((128, 64, 2), (64, 128, 2), (64, 64, 2), (128, 32, 2), (64, 32, 2)),
+)
+_SPLIT_SHAPES = ((64, 64, 3), (64, 64, 2), (64, 128, 2), (128, 128, 3), (64, 32, 3))
+_LEAST_WAVE_USE = 0.9
+
+
 def applies(conv: Convolve, target: Target) -> bool:
     """Copies are aligned, so each group's channels must be. A single group can be padded instead."""
     aligned = conv.groups == 1 or conv.in_channels // conv.groups % 4 == 0
-    return target.tensor_cores and target.precision != "fp32" and not conv.quantization and aligned
+    # Three TF32 products beat one in fp32 only where tensor cores are far faster than the rest, as on Hopper.
+    pays = target.precision != "fp32" or target.warpgroups
+    return target.tensor_cores and pays and not conv.quantization and aligned
 
 
 def spare_channels(conv: Convolve, dtype: np.dtype) -> int:
@@ -35,48 +53,71 @@ def spare_channels(conv: Convolve, dtype: np.dtype) -> int:
     return 0 if channels % 4 == 0 else -channels % (4 if channels < 4 else 16 // dtype.itemsize)
 
 
-def choose_tile(outputs: int, steps: int, target: Target) -> Tile:
-    """Every tile fits in the 99 KB of local memory that the smallest supported GPUs give a group."""
-    if target.warpgroups:
-        rows, columns, stages = _warpgroup_tile(outputs, steps, target.inner_float == FLOAT16)
-        return Tile(rows, columns, rows // 16, 1, stages, warpgroups=True)
+def space(layer: Layer, target: Target) -> list[Tile]:
+    outputs, reduction = layer.geometry.group_outputs, _reduction(layer)
+    taps = layer.conv.window.size[0] * layer.conv.window.size[1]
+    steps = ceil_div(taps * reduction.channels, reduction.step * layer.phase_count)
+    if not target.warpgroups:
+        return list(dict.fromkeys([_warp_tile(outputs, steps), *_WARP_TILES]))
+    if target.precision == "fp32":
+        usual, others = (64, 64 if outputs > 32 else 32, 3), list(_SPLIT_SHAPES)
+    else:
+        usual, others = _warpgroup_shape(layer, steps, target.compute_units), list(_SHAPES)
+    fitting = (shape for shape in others if shape[1] <= max(32, 2 * outputs - 1))
+    return [_warpgroups(*shape) for shape in dict.fromkeys([usual, *fitting])]
+
+
+def _warp_tile(outputs: int, steps: int) -> Tile:
     if outputs <= 32:
-        return Tile(128, 32, 4, 1, 3)
+        return _WARP_TILES[0]
     if outputs in (128, 256) and steps > 2:
-        return Tile(128, 128, 2, 4, 3)
-    return Tile(128, 64, 4, 1, 2) if steps <= 2 else Tile(128, 64, 2, 2, 3)
+        return _WARP_TILES[1]
+    return _WARP_TILES[2 if steps <= 2 else 3]
 
 
-def _warpgroup_tile(outputs: int, steps: int, halves: bool) -> tuple[int, int, int]:
-    """Short sums wait on memory, so they take small tiles, many to a multiprocessor."""
+def _warpgroup_shape(layer: Layer, steps: int, multiprocessors: int) -> tuple[int, int, int]:
+    """Short sums wait on memory, so they take small tiles, many to a multiprocessor. Long ones take the largest
+    tiles that still share out evenly."""
+    outputs = layer.geometry.group_outputs
+    narrow = round_up(outputs, 64) < round_up(outputs, 128)
     if outputs <= 32:
-        return 128, 32, 3
-    if halves and steps <= 2:
-        return 128, 64, 2
-    if round_up(outputs, 64) < round_up(outputs, 128):
+        return 128, 32, 3 if steps > 1 else 2
+    if layer.x.dtype == FLOAT16 and steps <= 2:
+        return (128, 64, 2) if narrow or layer.residual else (64, 128, 2)
+    if narrow:
         return 128, 64, 3
-    return (64, 128, 3) if steps >= (32 if halves else 64) and outputs >= 256 else (128, 128, 3)
+    waves = layer.tiling(128, 256)[0] / multiprocessors
+    if steps >= 32 and outputs % 256 == 0 and waves > _LEAST_WAVE_USE * math.ceil(waves):
+        return 128, 256, 4
+    return (64, 128, 3) if steps >= 32 and layer.tiling(128, 128)[0] < 3 * multiprocessors else (128, 128, 3)
 
 
-def launch(builder: Builder, layer: Layer) -> None:
-    conv, g, dtype = layer.conv, layer.geometry, layer.x.dtype
-    copy = 16 if g.group_pitch * dtype.itemsize % 16 == 0 else 8
-    reduction = Reduction(g.group_pitch, entry=copy // dtype.itemsize, step=_STEP_BYTES // dtype.itemsize)
-    taps = conv.window.size[0] * conv.window.size[1]
-    tile = choose_tile(
-        g.group_outputs, ceil_div(taps * g.group_pitch, reduction.step * layer.phase_count), builder.target
-    )
+def _reduction(layer: Layer) -> Reduction:
+    channels, itemsize = layer.geometry.group_pitch, layer.x.dtype.itemsize
+    return Reduction(channels, entry=(8 if channels * itemsize % 16 else 16) // itemsize, step=_STEP_BYTES // itemsize)
+
+
+def launch(builder: Builder, layer: Layer, tile: Tile) -> None:
+    conv, g, dtype, reduction = layer.conv, layer.geometry, layer.x.dtype, _reduction(layer)
+    split, copy = builder.target.precision == "fp32", reduction.entry * dtype.itemsize
 
     def pack() -> np.ndarray:
-        filters = np.ldexp(conv.filters().astype(np.float32, copy=False), -_exponents(conv)[:, None, None, None])
-        stored = filters.astype(FLOAT16) if dtype == FLOAT16 else _rounded_to_tf32(filters)
-        matrix = pad_groups(reduction.matrix(conv.window, stored), conv.groups, tile.n)
-        return matrix.reshape(len(matrix), -1, reduction.step).swapaxes(0, 1)
+        filters = np.ldexp(conv.filters().astype(np.float32, copy=False), -exponents()[:, None, None, None])
+        terms = [filters.astype(FLOAT16) if dtype == FLOAT16 else _rounded_to_tf32(filters)]
+        if split:
+            with np.errstate(invalid="ignore"):
+                terms.append(_rounded_to_tf32(np.nan_to_num(filters - terms[0], nan=0, posinf=0, neginf=0)))
+        matrices = (pad_groups(reduction.matrix(conv.window, term), conv.groups, tile.n) for term in terms)
+        tiles = [matrix.reshape(len(matrix) // tile.n, tile.n, -1, reduction.step) for matrix in matrices]
+        return np.stack([each.transpose(2, 0, 1, 3) for each in tiles], axis=2)
 
-    weights = layer.constant(("tensor_core", reduction, tile.n), pack)
+    def exponents() -> np.ndarray:
+        return np.zeros(conv.out_channels, np.int32) if split else _exponents(conv)
+
+    weights = layer.constant(("tensor_core", reduction, tile.n, split), pack)
     scales = layer.constant(
-        ("tensor_core scales", tile.n, conv.scale.tobytes()),
-        lambda: pad_groups(np.ldexp(conv.scale, _exponents(conv)).astype(np.float32), conv.groups, tile.n),
+        ("tensor_core scales", tile.n, split, conv.scale.tobytes()),
+        lambda: pad_groups(np.ldexp(conv.scale, exponents()).astype(np.float32), conv.groups, tile.n),
     )
     groups, divisors = layer.tiling(tile.m, tile.n)
     builder.launch(
@@ -84,7 +125,7 @@ def launch(builder: Builder, layer: Layer) -> None:
         layer.defines(2)
         | {"TILE_M": tile.m, "TILE_N": tile.n, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n}
         | (_warpgroup_defines(tile.n, dtype) if tile.warpgroups else {})
-        | {"WARPGROUPS": tile.warpgroups, "STAGES": tile.stages, "COPY": copy}
+        | {"WARPGROUPS": tile.warpgroups, "STAGES": tile.stages, "COPY": copy, "SPLIT": split}
         | {"ALIGNED_OUTPUT": g.group_outputs * layer.y.dtype.itemsize % 16 == 0},
         (groups,),
         32 * tile.warps_m * tile.warps_n,

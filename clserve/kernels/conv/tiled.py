@@ -6,6 +6,7 @@ from clserve.kernels.builder import Builder
 from clserve.kernels.conv.layer import Layer
 from clserve.kernels.conv.phases import Reduction
 from clserve.kernels.launch import round_up
+from clserve.kernels.target import Target
 
 
 class Tile(NamedTuple):
@@ -14,16 +15,20 @@ class Tile(NamedTuple):
     item_m: int
     item_n: int
     depth: int
-    speed: float  # relative, when every column is in use
 
 
-# At most 256 work-items and 32 KB of local memory, which every GPU has.
-TILES = (Tile(128, 64, 8, 8, 16, 1.0), Tile(128, 16, 4, 4, 16, 0.4))
+# At most 256 work-items and 32 KB of local memory, which every GPU has. The usual two have their relative speeds
+# when every column is in use.
+_USUAL = {Tile(128, 64, 8, 8, 16): 1.0, Tile(128, 16, 4, 4, 16): 0.4}
+_OTHERS = (Tile(128, 128, 8, 8, 16), Tile(128, 64, 8, 8, 8), Tile(64, 64, 4, 4, 16), Tile(128, 32, 8, 4, 16))
 
 
-def launch(builder: Builder, layer: Layer) -> None:
+def space(layer: Layer, target: Target) -> list[Tile]:
+    return [*sorted(_USUAL, key=lambda tile: round_up(layer.geometry.group_outputs, tile.n) / _USUAL[tile]), *_OTHERS]
+
+
+def launch(builder: Builder, layer: Layer, tile: Tile) -> None:
     g = layer.geometry
-    tile = min(TILES, key=lambda tile: round_up(g.group_outputs, tile.n) / tile.speed)
     gather = 4 if g.group_pitch % 4 == 0 else 1
     reduction = Reduction(g.group_pitch, entry=gather, step=tile.depth)
     weights = layer.constant(("tiled", reduction, tile.n), lambda: layer.weight_matrix(reduction, tile.n).T)

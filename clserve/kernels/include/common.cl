@@ -16,6 +16,8 @@
 #endif
 #define UNALIGNED(type, address) ((global struct __attribute__((packed, may_alias)) { type v; } *)(address))->v
 
+#define LINE 16  // floats in a CPU's cache line
+
 // OpenCL's own prefetch() does nothing on CPUs. Any address is allowed.
 #if defined(__x86_64__) || defined(__aarch64__)
 #define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address))

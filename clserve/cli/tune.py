@@ -1,0 +1,90 @@
+"""`clserve tune`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from clserve.cli.bench import Layout, Precision
+from clserve.cli.output import JsonFlag, print_json, print_table
+
+if TYPE_CHECKING:
+    from clserve.runtime.tuner import Tuning
+
+_USUAL_ROWS = 32  # what `clserve run` takes for photos of 224x224
+
+
+def tune(
+    model: Annotated[Path | None, typer.Argument(help="An ONNX model or a layer spec.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="Start no further trial after this long.")] = 120,
+    device: Annotated[str, typer.Option(help="auto, cpu, gpu, part of a name, or an index.")] = "auto",
+    precision: Annotated[Precision, typer.Option(help="The one that the model will run in.")] = Precision.fp32,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="The one that it will run with.", show_default=str(_USUAL_ROWS))
+    ] = None,
+    size: Annotated[int, typer.Option(min=1, help="Of a model's free axes after the batch.")] = 224,
+    model_layout: Annotated[Layout, typer.Option(help="Of the model's own 4-D inputs.")] = Layout.NCHW,
+    forget: Annotated[bool, typer.Option("--forget", help="Drop all that is stored for the device.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find the fastest tiles for a model's convolutions on one device, and keep them for later runs. Optional."""
+    if (model is None) != forget:
+        raise typer.BadParameter("give either MODEL or --forget")
+    from clserve.bench.model import example_batch
+    from clserve.runtime import tuner
+    from clserve.runtime.session import Session
+    from clserve.runtime.tuned import write_tuned
+    from clserve.specs.files import load
+
+    op = load(model, model_layout.value) if model else None
+    engine = Session(device, precision.value)._engine
+    if op is None:
+        write_tuned(engine.handle, ())
+        typer.echo(f"{engine.device} has its defaults again.", err=as_json)
+        return
+    with _progress() as on_layer:
+        batch = example_batch(op, batch_size, _USUAL_ROWS, size)
+        tuning = tuner.tune(engine, op, batch, getattr(op, "layout", "NCHW"), seconds, on_layer)
+    if as_json:
+        print_json({"device": engine.device.name} | asdict(tuning))
+    else:
+        _print(tuning, str(engine.device))
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        yield lambda done, total: typer.echo(f"Layer {done + 1} of {total}", err=True)
+        return
+    with Progress(
+        "Layers", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=console, transient=True
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _print(tuning: "Tuning", device: str) -> None:
+    rows = [
+        (each.layer, each.tile, str(each.count), f"{each.default_seconds * 1e3:.3f}", f"{each.seconds * 1e3:.3f}")
+        for each in tuning.findings
+        if each.tile
+    ]
+    if rows:
+        print_table(("Layer", "Tile", "Count", "Default ms", "Tuned ms"), rows, text_columns=2)
+    for each in tuning.findings:
+        for tile in each.rejected:
+            typer.echo(f"Rejected {tile} for {each.layer}: it did not build, or its result was wrong.")
+    more = " Raise --seconds for the rest." * (len(tuning.findings) < tuning.layers)
+    typer.echo(f"Searched {len(tuning.findings)} of {tuning.layers} distinct layers.{more}")
+    before, after = f"{tuning.default_seconds * 1e3:,.2f} ms", f"{tuning.seconds * 1e3:,.2f} ms"
+    if tuning.stored:
+        typer.echo(f"The model went from {before} to {after}. New sessions and pools on {device} will use this.")
+    else:
+        typer.echo(f"Nothing made the model faster than its {before}, so it keeps the defaults.")

@@ -1,0 +1,53 @@
+// simd.cl for 1x1 windows without padding or groups, whose short sums would spend a third of their time on taps.
+// The outputs are whole blocks, and weights are [block][input channel][BLOCK].
+#include "conv/conv.cl"
+
+#define BLOCK (VECTORS * WIDTH)
+#define RUN 8  // divides the input channels
+
+typedef struct {
+    uint tiles_per_item, blocks_per_item, blocks;
+} split;
+
+KERNEL simd_pointwise(CONV_PARAMETERS(values), const split s) {
+    const size_t first_block = get_global_id(0) * s.blocks_per_item, pitch = g.pitch;
+    const size_t last_block = min(first_block + s.blocks_per_item, (size_t)s.blocks);
+    const uint first = get_global_id(1) * s.tiles_per_item * PIXELS;
+    const uint last = min(first + s.tiles_per_item * PIXELS, g.positions);
+    const bool strided = g.stride_x * g.stride_y > 1;
+
+    for (uint position = first; position < last; position += PIXELS) {
+        global const float *from[PIXELS];
+        size_t targets[PIXELS];
+        UNROLL for (int p = 0; p < PIXELS; p++) {
+            const uint own = min(position + p, last - 1);  // a short tile repeats its last pixel
+            from[p] = x + (strided ? origin_of(own, g).offset : own * pitch);
+            targets[p] = (size_t)own * g.out_channels;
+        }
+        global const values *w = weights + first_block * pitch * VECTORS;
+        for (size_t channel = first_block * BLOCK; channel < last_block * BLOCK; channel += BLOCK) {
+            values sums[PIXELS][VECTORS];
+            UNROLL for (int p = 0; p < PIXELS; p++) {
+                UNROLL for (int v = 0; v < VECTORS; v++) sums[p][v] = 0;
+                // The hardware cannot follow so many short runs, so the next tile's are asked for.
+                UNROLL for (int c = 0; c < BLOCK; c += LINE) {
+                    const size_t next = targets[p] + PIXELS * (size_t)g.out_channels + channel + c;
+                    PREFETCH(y + next);
+                    if (HAS_RESIDUAL) PREFETCH(residual + next);
+                }
+            }
+            global const float *ahead = from[PIXELS - 1] + pitch;
+            _Pragma("nounroll") for (size_t start = 0; start < pitch; start += RUN, ahead += PIXELS * RUN) {
+                UNROLL for (int i = 0; i < PIXELS * RUN; i += LINE) PREFETCH(ahead + i);
+                UNROLL for (int k = 0; k < RUN; k++, w += VECTORS)
+                    UNROLL for (int p = 0; p < PIXELS; p++)
+                        UNROLL for (int v = 0; v < VECTORS; v++) sums[p][v] = from[p][start + k] * w[v] + sums[p][v];
+            }
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                UNROLL for (int p = 0; p < PIXELS; p++) {
+                    const size_t at = targets[p] + channel + v * WIDTH;
+                    store(y + at, FINISH(sums[p][v], channel + v * WIDTH, load_residual(residual + at, 0, WIDTH, true)));
+                }
+        }
+    }
+}
