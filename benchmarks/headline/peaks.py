@@ -1,0 +1,64 @@
+"""Each class of layer against what the device does at best: a large matrix product, and a large copy."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+
+from benchmarks.headline.turns import print_table
+from clserve import Session
+from clserve.ops import Op
+from clserve.runtime.tuner import choices_of
+
+_CONVOLUTIONS = ("simd", "tensor_core", "tiled", "depthwise")
+
+
+def _best_seconds(work: Callable[[], object], device: str) -> float:
+    def once() -> float:
+        started = time.perf_counter()
+        for _ in range(10):
+            work()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - started) / 10
+
+    return min(once() for _ in range(5))
+
+
+def _peaks(device: str) -> tuple[float, float]:
+    """Operations, and bytes read and written, in a second."""
+    side, dtype = (8192, torch.float16) if device == "cuda" else (1536, torch.float32)
+    a, b = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(2))
+    # On some CPUs NumPy's BLAS is the faster one.
+    products = [lambda: a @ b] + [lambda: a.numpy() @ b.numpy()] * (device == "cpu")
+    source, target = (torch.randn(1 << (28 if device == "cuda" else 26), device=device) for _ in range(2))
+    flops = 2 * side**3 / min(_best_seconds(product, device) for product in products)
+    return flops, 2 * source.nbytes / _best_seconds(lambda: target.copy_(source), device)
+
+
+def _class_of(layer: str) -> str:
+    for mark, name in (("depthwise", "Depthwise"), ("transposed", "Deconvolution"), (" 3>", "Stem, of 3 channels")):
+        if mark in layer:
+            return name
+    if "window" not in layer:
+        return "1x1 with a residual" if "residual" in layer else "1x1"
+    return "3x3, stride 2" if "stride" in layer else "3x3"
+
+
+def print_layers(session: Session, work: Mapping[str, tuple[Op, np.ndarray]], layout: str) -> None:
+    peak_flops, peak_bytes = _peaks("cuda" if session.device.kind == "gpu" else "cpu")
+    print(f"\nPeaks: {peak_flops / 1e9:,.0f} GFLOP/s, and {peak_bytes / 1e9:,.0f} GB/s.")
+    lines = []
+    for name, (op, x) in work.items():
+        layers, totals = iter(choices_of(op, x, layout, session._engine.target)), defaultdict(lambda: np.zeros(3))
+        for row in session.profile(op, x, layout):
+            is_convolution = row.family in _CONVOLUTIONS
+            kind = _class_of(next(layers).layer) if is_convolution else "Pooling" if "pool" in row.family else "Other"
+            totals[kind] += row.seconds, row.flops, row.bytes
+        whole = sum(seconds for seconds, _, _ in totals.values())
+        for kind, (seconds, flops, nbytes) in sorted(totals.items(), key=lambda item: -item[1][0]):
+            shares = seconds / whole, flops / seconds / peak_flops, nbytes / seconds / peak_bytes
+            lines += [[name, kind, *(f"{share:.0%}" if share else "" for share in shares)]] * bool(shares[0] >= 0.015)
+    print_table(("Network", "Layers", "Of its time", "Of the product's FLOP/s", "Of the copy's bytes/s"), lines)
