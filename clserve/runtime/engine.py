@@ -30,6 +30,7 @@ from clserve.runtime.profile import Profile
 from clserve.runtime.programs import BuildError, Programs, Source
 from clserve.runtime.traits import target_of
 from clserve.runtime.transfers import Lane, SharedLane, StagedLane
+from clserve.runtime.turns import Turns
 from clserve.runtime.vendor_check import tensor_core_fault
 
 _LANES = 3  # one call each in upload, compute and download
@@ -68,7 +69,7 @@ class Engine:
         self._host_arrays = HostArrays()
         self._planning = threading.Lock()
         self._enqueuing = threading.Lock()
-        self._computing = threading.Lock()  # taken before the other is released, and so in the queue's order
+        self._turns = Turns()
         self._lanes: queue.LifoQueue[Lane | None] = queue.LifoQueue()
         for _ in range(_LANES):
             self._lanes.put(None)  # made when first needed
@@ -206,13 +207,11 @@ class Engine:
         try:
             with contextlib.ExitStack() as turn:
                 with self._enqueuing:
+                    turn.enter_context(self._turns.in_line(on_start or (lambda: None)))
                     with_scratch = [*buffers, *self._scratch.take(plan.scratch_sizes)]
                     replays = [plan.enqueue(self._queue, with_scratch) for _ in range(runs)]
                     reads = lane.follow_kernels(self._queue, buffers[plan.input_count :])
                     self._queue.flush()
-                    turn.enter_context(self._computing)
-                if on_start:
-                    on_start()
                 cl.wait_for_events([event for events in (*replays, reads) for event in events])  # raises on a failure
         except BaseException:
             self._queue.finish()  # even on Ctrl-C: a kernel must not outlive the arrays that it writes
