@@ -30,8 +30,8 @@ def layers():
         (1, 4, 2, 3),
         "u1",
     )
-    wide = ops.Conv(weight=weight(20, 16, 3, 3), padding=1)
-    yield ops.Sequential(ops.Conv(weight=weight(16, 8, 1, 1), stride=2), wide), (1, 8, 5, 7), "f4"
+    wide = ops.Conv(weight=weight(16, 16, 3, 3), padding=1)
+    yield ops.Sequential(ops.Conv(weight=weight(16, 8, 1, 1), stride=2), wide), (1, 8, 13, 15), "f4"
     yield ops.Conv(weight=weight(12, 1, 3, 3), groups=12, padding=2, stride=2), (2, 12, 4, 7), "f4"
     yield ops.Deconv(weight=weight(3, 2, 3, 3), groups=3, stride=2, padding=1), (2, 3, 3, 4), "f2"
     yield ops.ConvBN(weight=weight(4, 1, 1, 1), groups=4, batch_stats=True, training_outputs=True), (3, 4, 5, 5), "f2"

@@ -70,6 +70,17 @@ def test_an_infinity_a_nan_or_a_huge_value_reaches_only_its_own_windows():
     np.testing.assert_allclose(rig().run(op, x, "NHWC"), expected, rtol=1e-5, atol=2e-5)
 
 
+@pytest.mark.parametrize("style", CPU_STYLES)
+def test_a_large_value_costs_its_neighbours_little_precision_and_zeros_stay_zeros(style):
+    op = ops.Conv(weight=conv(32, 32, 3).weight, padding=1, activation="relu")
+    x = random_array(2, (16, 13, 14, 32))
+    x[:, :, 9:] = 0
+    for image in range(16):
+        x[image, image % 13, image % 7] = -(3.0 ** (image + 1))  # as rasters mark missing data
+    y, expected = rig(style).run(op, x, "NHWC"), op.reference(x, "NHWC")
+    assert (np.linalg.norm(y - expected, axis=3) <= 1e-4 * np.linalg.norm(expected, axis=3)).all()
+
+
 def test_a_rows_bits_do_not_depend_on_its_batch():
     op, x = ops.Sequential(conv(32, 256, 3, padding=1), conv(256, 256, 1)), random_array(2, (37, 7, 8, 32))
     together = rig().run(op, x, "NHWC")

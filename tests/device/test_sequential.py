@@ -34,7 +34,7 @@ def test_a_network_from_photos(style, precision, layout):
 
 
 def test_layouts_change_only_at_the_edges_and_tensors_share_buffers():
-    layers = [ops.Conv(weight=random_array(seed, (16, 16, 3, 3)) / 12, padding=1) for seed in range(6)]
+    layers = [ops.Conv(weight=random_array(seed, (16, 16, 1, 3)) / 7, padding=(0, 1)) for seed in range(6)]
     op, x = ops.Sequential(*layers), random_array(0, (2, 16, 9, 9))
     rig().check(op, x)
     assert not any("transpose" in kernel for kernel in rig().kernels(op, x)[1:-1])

@@ -46,7 +46,7 @@ def test_a_changed_driver_gets_entries_of_its_own(entry, monkeypatch):
 def test_a_binary_that_the_driver_refuses_is_rebuilt(entry, monkeypatch):
     get = DiskCache.get
     # The header names the build of PoCL that made the binary.
-    monkeypatch.setattr(DiskCache, "get", lambda *key: get(*key)[:8] + b"stranger" + get(*key)[16:])
+    monkeypatch.setattr(DiskCache, "get", lambda *key: (held := get(*key)) and held[:8] + b"stranger" + held[16:])
     assert pad_in_a_new_session() == "compiled"
 
 

@@ -6,6 +6,7 @@
 #include "conv/conv.cl"
 
 #define BLOCK (VECTORS * WIDTH)
+#define SPREAD 6
 
 typedef struct {
     uint patches, tiles_per_task, blocks_per_task, blocks, tasks;
@@ -80,35 +81,54 @@ FUNCTION void multiply(global const float *inputs, global const values *w, size_
     UNROLL for (int i = 0; i < PIXELS * VECTORS; i++) to[i] = sums[i / VECTORS][i % VECTORS];
 }
 
-// Whether all 16 sums are finite.
-FUNCTION bool transform_back(global const values *products, size_t point_step, values sums[16]) {
-    values m[6], halfway[24], nothing = 0;
+FUNCTION void transform_back(global const values *products, size_t point_step, values sums[16]) {
+    values m[6], halfway[24];
     _Pragma("nounroll") for (size_t j = 0; j < 6; j++) {
         UNROLL for (int i = 0; i < 6; i++) m[i] = products[(i * 6 + j) * point_step];
         from_points(m, halfway + j, 6);
     }
-    _Pragma("nounroll") for (size_t i = 0; i < 4; i++) {
-        values *row = sums + i * 4;
-        from_points(halfway + i * 6, row, 1);
-        nothing += (row[0] + row[1] + (row[2] + row[3])) * 0.0f;
-    }
-    const lanes split = {nothing};
-    float total = 0;
-    UNROLL for (int i = 0; i < WIDTH; i++) total += split.lane[i];
-    return total == 0;
+    _Pragma("nounroll") for (size_t i = 0; i < 4; i++) from_points(halfway + i * 6, sums + i * 4, 1);
 }
 
-// The transforms would spread an infinity or a NaN over its whole patch. `w` is [tap][input channel][BLOCK].
+// Floats without their signs are ordered as their bits are, with infinity and NaN last.
+typedef PASTE(int, WIDTH) magnitudes;
+typedef union {
+    values floats;
+    magnitudes all;
+    int lane[WIDTH];
+} bits;
+
+FUNCTION magnitudes magnitudes_of(values v) {
+    const bits same = {v};
+    return same.all & 0x7FFFFFFF;
+}
+
+// The transforms spread the rounding of a patch's largest sum over all of it, and an infinity or a NaN too. So each
+// pixel in the `wanted` mask must have a sum within a factor of 2^SPREAD of that one.
+FUNCTION bool is_trustworthy(const values sums[16], int wanted) {
+    bits most = {0}, near = {0};
+    UNROLL for (int i = 0; i < 16; i++) most.all = max(most.all, magnitudes_of(sums[i]));
+    int largest = 0, found = 0;
+    UNROLL for (int i = 0; i < WIDTH; i++) largest = max(largest, most.lane[i]);
+    UNROLL for (int i = 0; i < 16; i++) near.all |= (magnitudes_of(sums[i]) >= largest - (SPREAD << 23)) & 1 << i;
+    UNROLL for (int i = 0; i < WIDTH; i++) found |= near.lane[i];
+    return largest < 0x7F800000 && (found & wanted) == wanted;
+}
+
+// `w` is [tap][input channel][BLOCK].
 static __attribute__((noinline)) void sum_directly(global const float *x, global const float *zeros, const patch *at,
                                                    global const values *w, values sums[16], const geometry *g) {
-    _Pragma("nounroll") for (int i = 0; i < 16; i++) {
-        values sum = 0;
+    _Pragma("nounroll") for (int first = 0; first < 16; first += 8) {
+        values own[8];
+        UNROLL for (int i = 0; i < 8; i++) own[i] = 0;
         _Pragma("nounroll") for (int t = 0; t < 9; t++) {
-            const int row = at->y - g->top + i / 4 + t / 3, column = at->x - g->left + i % 4 + t % 3;
-            global const float *from = pixel(x, zeros, at->image, row, column, *g);
-            _Pragma("nounroll") for (size_t c = 0; c < g->pitch; c++) sum += from[c] * w[(t * g->pitch + c) * VECTORS];
+            const int row = at->y - g->top + first / 4 + t / 3, column = at->x - g->left + t % 3;
+            global const float *from[8];
+            UNROLL for (int i = 0; i < 8; i++) from[i] = pixel(x, zeros, at->image, row + i / 4, column + i % 4, *g);
+            _Pragma("nounroll") for (size_t c = 0; c < g->pitch; c++)
+                UNROLL for (int i = 0; i < 8; i++) own[i] = from[i][c] * w[(t * g->pitch + c) * VECTORS] + own[i];
         }
-        sums[i] = sum;
+        UNROLL for (int i = 0; i < 8; i++) sums[first + i] = own[i];
     }
 }
 
@@ -142,10 +162,12 @@ KERNEL simd_winograd(CONV_PARAMETERS(values), global const values *restrict plai
                 const patch at = patch_at(first + i, s);
                 const size_t corner = (at.image * g.out_height + at.y) * g.out_width + at.x;
                 const size_t rows = min(4u, g.out_height - at.y), columns = min(4u, g.out_width - at.x);
+                const int inside = ((1 << columns) - 1) * 0x1111 & (1 << 4 * rows) - 1;
                 for (size_t v = 0; v < VECTORS && block * BLOCK + v * WIDTH < g.out_channels; v++) {
                     const size_t channel = block * BLOCK + v * WIDTH;
                     values sums[16];
-                    if (!transform_back(products + i * VECTORS + v, product_step, sums))
+                    transform_back(products + i * VECTORS + v, product_step, sums);
+                    if (!is_trustworthy(sums, inside))
                         sum_directly(x, zeros, &at, plain_weights + block * 9 * point_weights + v, sums, &g);
                     for (size_t row = 0; row < rows; row++)
                         UNROLL for (int column = 0; column < 4; column++) {
