@@ -12,7 +12,7 @@ class Turns:
 
     @contextlib.contextmanager
     def in_line(self, on_start: Callable[[], None]) -> Iterator[None]:
-        """`on_start` is called once all ahead have left, by the last of them: this thread may be stuck in the driver."""
+        """`on_start` is called by the last of those ahead, as it leaves: this thread may be stuck in the driver."""
         place = object()
         try:
             with self._lock:
