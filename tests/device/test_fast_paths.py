@@ -47,6 +47,11 @@ def test_pointwise(style, inputs, outputs, images, size, stride, seed):
     rig(style).check(op, x, "NHWC")
 
 
+@pytest.mark.parametrize("stride", [50_000, 65_536])
+def test_pointwise_with_strides_whose_product_passes_32_bits(stride):
+    rig().check(conv(16, 64, 1, stride=stride), random_array(2, (3, 16, 4, 4)), "NHWC")
+
+
 def test_a_residual_is_added_in_both():
     body = "a = Conv<pads=[1,1,1,1]>(x, w) b = Add(a, x) c = Conv(b, u) y = Add(c, b)"
     model = parse(f"(float[N,32,H,W] x) => (float[] y) {{{body}}}", w=(32, 32, 3, 3), u=(32, 32, 1, 1))

@@ -14,7 +14,7 @@ KERNEL simd_pointwise(CONV_PARAMETERS(values), const split s) {
     const size_t last_block = min(first_block + s.blocks_per_item, (size_t)s.blocks);
     const uint first = get_global_id(1) * s.tiles_per_item * PIXELS;
     const uint last = min(first + s.tiles_per_item * PIXELS, g.positions);
-    const bool strided = g.stride_x * g.stride_y > 1;
+    const bool strided = g.stride_x > 1 || g.stride_y > 1;
 
     for (uint position = first; position < last; position += PIXELS) {
         global const float *from[PIXELS];
