@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,8 +93,20 @@ def example_batch(op: Op, rows: int | None, usual_rows: int, size: int) -> Batch
         shape = rows or usual_rows, channels, size, size
         with contextlib.suppress(InputError):
             op._infer(Spec(shape, np.dtype(dtype)))
-            return np.random.default_rng(0).integers(0, 4, shape, np.uint8).astype(dtype)
-    raise InputError(f"{op.label} takes no batch of images of {size}x{size}. Give another --size")
+            break
+    else:
+        raise InputError(f"{op.label} takes no batch of images of {size}x{size}. Give another --size")
+    with _room_for(shape):
+        return np.random.default_rng(0).integers(0, 4, shape, np.uint8).astype(dtype)
+
+
+@contextlib.contextmanager
+def _room_for(shape: tuple[int, ...]) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ValueError) as error:  # NumPy raises the second for sizes past 64 bits
+        message = f"a batch of shape {shape} does not fit in memory. Give a smaller --batch-size or --size"
+        raise InputError(message) from error
 
 
 def _random_batch(model: Model, rows: int | None, usual_rows: int, size: int) -> dict[str, np.ndarray]:
@@ -107,8 +120,11 @@ def _random_batch(model: Model, rows: int | None, usual_rows: int, size: int) ->
             *(n or size for n in port.sizes[1:]),
         )
         top = 256 if port.dtype == np.uint8 else 2  # pixels, or else indices and masks
-        values = random.standard_normal(shape, np.float32) if is_float(port.dtype) else random.integers(0, top, shape)
-        batch[port.name] = np.asarray(values, port.dtype)
+        with _room_for(shape):
+            drawn = (
+                random.standard_normal(shape, np.float32) if is_float(port.dtype) else random.integers(0, top, shape)
+            )
+            batch[port.name] = np.asarray(drawn, port.dtype)
     return batch
 
 

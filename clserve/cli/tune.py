@@ -36,14 +36,17 @@ def tune(
     from clserve.bench.model import example_batch
     from clserve.runtime import tuner
     from clserve.runtime.session import Session
-    from clserve.runtime.tuned import write_tuned
+    from clserve.runtime.tuned import update_tuned
     from clserve.specs.files import load
 
     op = load(model, model_layout.value) if model else None
     engine = Session(device, precision.value)._engine
     if op is None:
-        write_tuned(engine.handle, ())
-        typer.echo(f"{engine.device} has its defaults again.", err=as_json)
+        update_tuned(engine.handle, lambda _: ())
+        if as_json:
+            print_json({"device": engine.device.name})
+        else:
+            typer.echo(f"{engine.device} has its defaults again.")
         return
     with _progress() as on_layer:
         batch = example_batch(op, batch_size, _USUAL_ROWS, size)
@@ -80,11 +83,14 @@ def _print(tuning: "Tuning", device: str) -> None:
         print_table(("Layer", "Tile", "Count", "Default ms", "Tuned ms"), rows, text_columns=2)
     for each in tuning.findings:
         for tile in each.rejected:
-            typer.echo(f"Rejected {tile} for {each.layer}: it did not build, or its result was wrong.")
-    more = " Raise --seconds for the rest." * (len(tuning.findings) < tuning.layers)
-    typer.echo(f"Searched {len(tuning.findings)} of {tuning.layers} distinct layers.{more}")
+            typer.echo(f"Rejected {tile} for {each.layer}: it did not build or run, or its result was wrong.")
+    searched = sum(not each.untried for each in tuning.findings)
+    more = " Raise --seconds for the rest." * (searched < tuning.layers)
+    typer.echo(f"Searched {searched} of {tuning.layers} distinct layers.{more}")
     before, after = f"{tuning.default_seconds * 1e3:,.2f} ms", f"{tuning.seconds * 1e3:,.2f} ms"
     if tuning.stored:
         typer.echo(f"The model went from {before} to {after}. New sessions and pools on {device} will use this.")
+    elif tuning.kept:
+        typer.echo(f"The model keeps the tiles that were stored before: {after}, against {before} with the defaults.")
     else:
         typer.echo(f"Nothing made the model faster than its {before}, so it keeps the defaults.")

@@ -3,12 +3,12 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from clserve.errors import InputError
+from clserve.errors import DeviceError, InputError
 from clserve.graph.passes import optimize
 from clserve.graph.tracing import graph_of
 from clserve.kernels.builder import Builder, Choice
@@ -20,8 +20,7 @@ from clserve.ops.base import Batch
 from clserve.ops.batches import describe
 from clserve.ops.spec import FLOAT16, Layout, Spec
 from clserve.runtime.engine import Call, Engine
-from clserve.runtime.programs import BuildError
-from clserve.runtime.tuned import read_tuned, write_tuned
+from clserve.runtime.tuned import check_writable, read_tuned, update_tuned
 
 _RUNS = 4  # back to back, of which the fastest counts
 _ROUNDS = 3
@@ -38,7 +37,8 @@ class Finding:
     default_seconds: float
     seconds: float
     tile: str | None = None  # if one beats the default
-    rejected: list[str] = field(default_factory=list)  # did not build, or gave another result
+    rejected: list[str] = field(default_factory=list)  # did not build or run, or gave another result
+    untried: int = 0  # tiles that there was no time for
 
 
 @dataclass
@@ -46,8 +46,9 @@ class Tuning:
     findings: list[Finding]  # of the layers that there was time for, the slowest first
     layers: int
     default_seconds: float  # for the whole model
-    seconds: float
-    stored: bool
+    seconds: float  # with the settings that it now has
+    stored: bool  # new winners
+    kept: bool  # those of an earlier search instead
 
 
 class Trial:
@@ -86,6 +87,7 @@ class Trial:
         return np.asarray(self._engine.execute(call._replace(inputs=inputs)).result)
 
 
+@np.errstate(invalid="ignore")  # a wrong tile may leave any bits
 def _is_near(found: np.ndarray, expected: np.ndarray, limit: float) -> bool:
     bits = np.dtype(f"u{found.itemsize}")
     if np.array_equal(found.view(bits), expected.view(bits)):
@@ -106,31 +108,52 @@ def tune(
 ) -> Tuning:
     """Stores the winners if the whole model is then faster. `on_layer` hears how many of how many are searched."""
     deadline = time.monotonic() + seconds
+    check_writable()
     engine.target = replace(engine.target, tuned=frozenset())
     default = engine.prepare(op, batch, layout)  # which also settles whether tensor cores are usable
-    if len(default.schedule.slices) != 1:
+    if not default.schedule.slices:
+        raise InputError(f"{op.label} gives an empty result for this batch, so there is nothing to time")
+    if len(default.schedule.slices) > 1:
         raise InputError("the batch does not fit the device at once. Tune with a smaller one")
     everywhere = choices_of(op, batch, layout, engine.target)
     counts = Counter(choice.layer for choice in everywhere)
     choices = {choice.layer: choice for choice in everywhere if len(choice.tiles) > 1}
-    costs = {layer: _fastest(engine, Trial(engine, each).call(each.tiles[0])) for layer, each in choices.items()}
+    costs = {
+        layer: _fastest(engine, Trial(engine, each).call(each.tiles[0])) if time.monotonic() < deadline else 0.0
+        for layer, each in choices.items()
+    }
 
     findings: list[Finding] = []
     for layer in sorted(choices, key=lambda layer: -counts[layer] * costs[layer]):
-        on_layer(len(findings), len(choices))
         if time.monotonic() >= deadline:
             break
+        on_layer(len(findings), len(choices))
         findings.append(_search(engine, choices[layer], counts[layer], deadline))
 
+    def settings_for(layers: Iterable[str]) -> frozenset[str]:
+        return frozenset(choices[layer].setting(tile) for layer in layers for tile in choices[layer].tiles)
+
+    earlier = read_tuned(engine.handle) & settings_for(choices)
     winners = frozenset(choices[each.layer].setting(each.tile) for each in findings if each.tile)
-    searched = tuple(choices[each.layer].setting("") for each in findings)
-    kept = {setting for setting in read_tuned(engine.handle) if not setting.startswith(searched)}
-    engine.target = replace(engine.target, tuned=winners | kept)
-    before, after = _in_turns(engine, [default, engine.prepare(op, batch, layout)])
-    if stored := bool(winners) and after < before:
-        kept |= winners
-    write_tuned(engine.handle, kept)
-    return Tuning(findings, len(choices), before, after, stored)
+    others = earlier - settings_for(each.layer for each in findings if each.tile or not each.untried)
+    options = earlier, others, others | winners
+    times = _whole_model_seconds(engine, op, batch, layout, [frozenset(), *options])
+    best = min(options, key=times.__getitem__)
+    if best != earlier:
+        replaced = settings_for(each.layer for each in findings)
+        update_tuned(engine.handle, lambda stored: (stored - replaced) | (best & replaced))
+    stored = bool(best - earlier)
+    return Tuning(findings, len(choices), times[frozenset()], times[best], stored, kept=bool(best) and not stored)
+
+
+def _whole_model_seconds(
+    engine: Engine, op: Op, batch: Batch, layout: Layout, options: Sequence[frozenset[str]]
+) -> dict[frozenset[str], float]:
+    calls = {}
+    for settings in dict.fromkeys(options):
+        engine.target = replace(engine.target, tuned=settings)
+        calls[settings] = engine.prepare(op, batch, layout)
+    return dict(zip(calls, _in_turns(engine, list(calls.values())), strict=True))
 
 
 def _search(engine: Engine, choice: Choice, count: int, deadline: float) -> Finding:
@@ -138,7 +161,11 @@ def _search(engine: Engine, choice: Choice, count: int, deadline: float) -> Find
     default = trial.call(choice.tiles[0])
     usual = _fastest(engine, default)
     finding = Finding(choice.layer, count, usual, usual)
-    for _, tile, call in sorted(_faster(engine, trial, choice, finding, deadline), key=lambda each: each[0]):
+    faster = sorted(_faster(engine, trial, choice, finding, deadline), key=lambda each: each[0])
+    for place, (_, tile, call) in enumerate(faster):
+        if place and time.monotonic() >= deadline:  # the fastest is checked even so, or the search would be lost
+            finding.untried += len(faster) - place
+            break
         before, after = _in_turns(engine, [default, call])
         if after * _LEAST_GAIN > before:
             continue
@@ -151,15 +178,17 @@ def _search(engine: Engine, choice: Choice, count: int, deadline: float) -> Find
 def _faster(
     engine: Engine, trial: Trial, choice: Choice, finding: Finding, deadline: float
 ) -> Iterator[tuple[float, str, Call]]:
-    for tile in choice.tiles[1:]:
+    for place, tile in enumerate(choice.tiles[1:], 1):
         if time.monotonic() >= deadline:
+            finding.untried = len(choice.tiles) - place
             return
         try:
             call = trial.call(tile)
-        except BuildError:
+            seconds = _fastest(engine, call)
+        except DeviceError:  # a large tile may build, and yet need more registers or memory than the device has
             finding.rejected.append(str(tile))
             continue
-        if (seconds := _fastest(engine, call)) * _LEAST_GAIN < finding.default_seconds:
+        if seconds * _LEAST_GAIN < finding.default_seconds:
             yield seconds, str(tile), call
 
 
@@ -169,6 +198,6 @@ def _fastest(engine: Engine, call: Call) -> float:
 
 def _in_turns(engine: Engine, calls: Sequence[Call]) -> list[float]:
     best = [math.inf] * len(calls)
-    for _ in range(_ROUNDS):
+    for _ in range(_ROUNDS if len(calls) > 1 else 1):
         best = [min(seconds, _fastest(engine, call)) for seconds, call in zip(best, calls, strict=True)]
     return best

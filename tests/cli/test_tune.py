@@ -1,8 +1,12 @@
 """`clserve tune`, with real kernels and a made-up clock."""
 
+import errno
 import json
 import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +14,8 @@ import clserve
 from clserve import Session, ops
 from clserve.kernels import launch
 from clserve.runtime import tuner
+from clserve.runtime.disk_cache import DiskCache
+from clserve.runtime.tuned import read_tuned, update_tuned
 from tests.device.rig import assert_matches, random_array
 
 pytestmark = pytest.mark.slow
@@ -72,6 +78,13 @@ def test_no_time_searches_nothing_and_keeps_what_was_found(tune):
     assert shape_in_use() == (2, 4)
 
 
+def test_no_time_means_that_only_the_whole_model_is_timed_and_once(tune, monkeypatch):
+    timed = []
+    monkeypatch.setattr(tuner, "_fastest", lambda _, call: timed.append(call) or 1.0)
+    assert "Layer 1" not in tune("--seconds=0").stderr
+    assert len(timed) == 1
+
+
 def test_a_damaged_store_means_the_defaults(tune, tmp_path):
     tune()
     (entry,) = (tmp_path / "tuning").iterdir()
@@ -83,3 +96,91 @@ def test_mistakes(clserve_command):
     assert clserve_command("tune").exit_code == 2
     ended = clserve_command("tune", "missing.onnx")
     assert (ended.exit_code, "missing.onnx: cannot be read" in ended.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("size", [10**7, 10**11])
+def test_a_batch_too_large_to_make_is_a_plain_error(tune, size):
+    ended = tune(f"--size={size}")
+    assert (ended.exit_code, "Give a smaller --batch-size or --size" in ended.stderr) == (1, True)
+
+
+def test_forgetting_prints_json_too(tune, clserve_command):
+    ended = clserve_command("tune", "--forget", "--device=cpu", "--json")
+    assert json.loads(ended.stdout) == {"device": Session("cpu").device.name}
+
+
+def test_a_store_that_cannot_be_written_is_an_error_before_the_search(tune, clserve_command, monkeypatch):
+    tune()
+
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    for ended in (clserve_command("tune", "--forget", "--device=cpu"), tune()):
+        assert (ended.exit_code, ended.stdout, "Layer 1" in ended.stderr) == (1, "", False)
+        assert "(Read-only file system). Set CLSERVE_CACHE_DIR" in ended.stderr
+    assert shape_in_use() == (2, 4)
+
+
+def test_a_store_that_fills_up_is_an_error(tune, clserve_command, monkeypatch):
+    tune()
+    monkeypatch.setattr(DiskCache, "put", lambda *_: None)
+    assert clserve_command("tune", "--forget", "--device=cpu").exit_code == 1
+
+
+def test_what_another_tune_stores_meanwhile_is_kept(tune, monkeypatch):
+    handle, in_turns, others = Session("cpu")._engine.handle, tuner._in_turns, set()
+
+    def while_another_stores(engine, calls):
+        others.add(f"layer {len(others)}: tile")
+        update_tuned(handle, lambda stored: stored | {max(others)})
+        return in_turns(engine, calls)
+
+    monkeypatch.setattr(tuner, "_in_turns", while_another_stores)
+    tune()
+    assert others < read_tuned(handle)
+
+
+def test_updates_at_once_lose_nothing(tune):
+    handle, settings = Session("cpu")._engine.handle, [f"layer {index}: tile" for index in range(64)]
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda setting: update_tuned(handle, lambda stored: stored | {setting}), settings))
+    assert read_tuned(handle) == set(settings)
+
+
+@pytest.mark.parametrize("last_tried", [(1, 4), (2, 2)])
+def test_a_search_that_is_cut_short_says_so_and_keeps_a_better_earlier_winner(tune, monkeypatch, last_tried):
+    tune()
+    fastest, clock = tuner._fastest, SimpleNamespace(monotonic=lambda: 0)
+
+    def until_time_is_up(engine, call):
+        if shape_in(call) == last_tried:
+            clock.monotonic = lambda: 1000
+        return fastest(engine, call)
+
+    monkeypatch.setattr(tuner, "time", clock)
+    monkeypatch.setattr(tuner, "_fastest", until_time_is_up)
+    said = tune().stdout
+    assert shape_in_use() == (2, 4)
+    assert "Searched 0 of 1 distinct layers. Raise --seconds" in said
+    assert "keeps the tiles that were stored before: 1,000.00 ms, against 3,000.00 ms" in said
+
+
+def test_an_earlier_winner_that_now_loses_is_dropped(tune, monkeypatch):
+    tune()
+    monkeypatch.setattr(tuner, "_fastest", lambda _, call: 1.0 if shape_in(call) == (1, 2) else 2.0)
+    assert "keeps the defaults" in tune().stdout
+    assert shape_in_use() == (1, 2)
+
+
+def test_a_tile_that_the_device_will_not_launch_is_rejected(tune, monkeypatch):
+    fastest = tuner._fastest
+
+    def refusing(engine, call):
+        if shape_in(call) == (2, 4):
+            raise clserve.DeviceError("clEnqueueNDRangeKernel failed: OUT_OF_RESOURCES")
+        return fastest(engine, call)
+
+    monkeypatch.setattr(tuner, "_fastest", refusing)
+    assert "Rejected Tile(rows=2, columns=4" in tune().stdout
+    assert shape_in_use() == (2, 2)
