@@ -26,7 +26,7 @@ def conv(inputs, outputs, window, seed=0, **arguments):
 @pytest.mark.parametrize("style", CPU_STYLES)
 @examples(15)
 @given(
-    st.sampled_from([16, 48, 80]), st.sampled_from([16, 48, 288]), st.integers(1, 4), pairs(10, 23), pairs(0, 3), seeds
+    st.sampled_from([16, 40, 80]), st.sampled_from([16, 24, 288]), st.integers(1, 4), pairs(10, 23), pairs(0, 3), seeds
 )
 def test_winograd(style, inputs, outputs, images, size, padding, seed):
     op = conv(inputs, outputs, 3, seed, padding=(padding, padding[::-1]), activation="relu")
@@ -37,7 +37,9 @@ def test_winograd(style, inputs, outputs, images, size, padding, seed):
 
 @pytest.mark.parametrize("style", CPU_STYLES)
 @examples(15)
-@given(st.sampled_from([8, 24, 520]), st.sampled_from([64, 192]), st.integers(1, 3), pairs(1, 17), pairs(1, 3), seeds)
+@given(
+    st.sampled_from([8, 24, 520]), st.sampled_from([24, 64, 200]), st.integers(1, 3), pairs(1, 17), pairs(1, 3), seeds
+)
 def test_pointwise(style, inputs, outputs, images, size, stride, seed):
     op, x = (
         conv(inputs, outputs, 1, seed, stride=stride, activation="relu"),
@@ -52,10 +54,12 @@ def test_pointwise_with_strides_whose_product_passes_32_bits(stride):
     rig().check(conv(16, 64, 1, stride=stride), random_array(2, (3, 16, 4, 4)), "NHWC")
 
 
-def test_a_residual_is_added_in_both():
+@pytest.mark.parametrize(("style", "channels"), [("avx2", 32), ("avx512", 24)])
+def test_a_residual_is_added_in_both(style, channels):
     body = "a = Conv<pads=[1,1,1,1]>(x, w) b = Add(a, x) c = Conv(b, u) y = Add(c, b)"
-    model = parse(f"(float[N,32,H,W] x) => (float[] y) {{{body}}}", w=(32, 32, 3, 3), u=(32, 32, 1, 1))
-    assert check(model, (2, 32, 11, 13), layout="NHWC", runner=rig("avx2")) == ["simd_winograd", "simd_pointwise"]
+    weights = {"w": (channels, channels, 3, 3), "u": (channels, channels, 1, 1)}
+    model = parse(f"(float[N,{channels},H,W] x) => (float[] y) {{{body}}}", **weights)
+    assert check(model, (2, channels, 11, 13), layout="NHWC", runner=rig(style)) == ["simd_winograd", "simd_pointwise"]
 
 
 @pytest.mark.parametrize("centred", [True, False])

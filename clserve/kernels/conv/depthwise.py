@@ -41,7 +41,8 @@ def space(layer: Layer, target: Target) -> list[Tile]:
         return [Tile(1, 1, width)]
     window = layer.conv.window
     if target.is_cpu:
-        shapes, widths = list(_CPU_SHAPES), [width]
+        roomy = [(2, 2)] if width == 16 else []  # AVX-512 has twice the registers
+        shapes, widths = list(dict.fromkeys([*roomy, *_CPU_SHAPES])), [width]
     else:
         tallest = [(7, 2)] if window.stride == (1, 1) and max(window.size) <= 3 else []
         shapes, widths = [*tallest, *_GPU_SHAPES], list(dict.fromkeys([min(width, 4), min(width, 2)]))

@@ -41,13 +41,22 @@ _ITEMS_PER_CORE = 8
 
 def space(layer: Layer, target: Target) -> list[Tile | Winograd]:
     g, width = layer.geometry, target.vector_width
-    if g.group_outputs in _PIXELS_BY_FEW_OUTPUTS and g.group_pitch % width == 0:
-        return [Tile(_PIXELS_BY_FEW_OUTPUTS[g.group_outputs], g.group_outputs, width, along_inputs=True)]
-    tiles = sorted(TILES[width], key=lambda tile: round_up(g.group_outputs, tile.block) / TILES[width][tile])[:2]
-    direct = [tile._replace(cached_bytes=cached) for cached in _CACHED_BYTES for tile in tiles]
-    if _is_plain(layer) and winograd.applies(layer, width):
-        return [*(Winograd(*tile[:3], patches) for patches in _PATCHES for tile in tiles), direct[0]]
-    return [*direct]
+    # The methods that need whole vectors of channels pay even with half of AVX-512's lanes.
+    widths = width, min(width, 8)
+    for lanes in widths:
+        if g.group_outputs in _PIXELS_BY_FEW_OUTPUTS and g.group_pitch % lanes == 0:
+            return [Tile(_PIXELS_BY_FEW_OUTPUTS[g.group_outputs], g.group_outputs, lanes, along_inputs=True)]
+    direct = [tile._replace(cached_bytes=cached) for cached in _CACHED_BYTES for tile in _best_tiles(layer, width)]
+    for lanes in widths:
+        if _is_plain(layer) and winograd.applies(layer, lanes):
+            tiles = _best_tiles(layer, lanes)
+            return [*(Winograd(*tile[:3], patches) for patches in _PATCHES for tile in tiles), direct[0]]
+    return list(dict.fromkeys([*direct, _best_tiles(layer, widths[1])[0]]))
+
+
+def _best_tiles(layer: Layer, width: int) -> list[Tile]:
+    speeds = TILES[width]
+    return sorted(speeds, key=lambda tile: round_up(layer.geometry.group_outputs, tile.block) / speeds[tile])[:2]
 
 
 def _is_plain(layer: Layer) -> bool:
@@ -58,7 +67,8 @@ def _is_pointwise(layer: Layer, tile: Tile) -> bool:
     g, window = layer.geometry, layer.conv.window
     inside = (g.out_height - 1) * g.stride_y < g.height and (g.out_width - 1) * g.stride_x < g.width
     unpadded = (window.size, window.before, window.transposed) == ((1, 1), (0, 0), False) and inside
-    return _is_plain(layer) and unpadded and g.pitch % 8 == 0 and g.out_channels % (tile.vectors * tile.width) == 0
+    whole = g.pitch % 8 == 0 and g.out_channels % (tile.width // 2) == 0 and not tile.along_inputs
+    return _is_plain(layer) and unpadded and whole
 
 
 def launch(builder: Builder, layer: Layer, tile: Tile | Winograd) -> None:
@@ -89,7 +99,8 @@ def launch(builder: Builder, layer: Layer, tile: Tile | Winograd) -> None:
     groups = ceil_div(blocks, blocks_per_item), pixel_items
     arguments = layer.arguments(layer.constant(("simd", tile.block, step), pack), round_up(tile.block, tile.width))
     if _is_pointwise(layer, tile):
-        builder.launch("conv/simd_pointwise.cl", defines, groups, 1, *arguments, split)
+        ragged = g.out_channels % tile.block != 0
+        builder.launch("conv/simd_pointwise.cl", defines | {"RAGGED": ragged}, groups, 1, *arguments, split)
         return
     zero_point = conv.quantization.input[1] if conv.quantization else 0
     whole_vectors = layer.y.layout == "NHWC" and not tile.along_inputs and g.group_outputs % tile.block == 0

@@ -1,5 +1,5 @@
 // simd.cl for 1x1 windows without padding or groups, whose short sums would spend a third of their time on taps.
-// The outputs are whole blocks, and weights are [block][input channel][BLOCK].
+// The outputs are whole blocks, or if RAGGED, whole halves of vectors. Weights are [block][input channel][BLOCK].
 #include "conv/conv.cl"
 
 #define BLOCK (VECTORS * WIDTH)
@@ -43,11 +43,19 @@ KERNEL simd_pointwise(CONV_PARAMETERS(values), const split s) {
                     UNROLL for (int p = 0; p < PIXELS; p++)
                         UNROLL for (int v = 0; v < VECTORS; v++) sums[p][v] = from[p][start + k] * w[v] + sums[p][v];
             }
-            UNROLL for (int v = 0; v < VECTORS; v++)
-                UNROLL for (int p = 0; p < PIXELS; p++) {
-                    const size_t at = targets[p] + channel + v * WIDTH;
-                    store(y + at, FINISH(sums[p][v], channel + v * WIDTH, load_residual(residual + at, 0, WIDTH, true)));
-                }
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                const size_t own = channel + v * WIDTH;
+                if (!RAGGED || own + WIDTH <= g.out_channels)
+                    UNROLL for (int p = 0; p < PIXELS; p++) {
+                        const floats added = load_residual(residual + targets[p] + own, 0, WIDTH, true);
+                        store(y + targets[p] + own, FINISH(sums[p][v], own, added));
+                    }
+                else if (own < g.out_channels)
+                    UNROLL for (int p = 0; p < PIXELS; p++) {
+                        const floats added = load_residual(residual + targets[p] + own, 0, WIDTH / 2, true);
+                        store_some(y + targets[p] + own, FINISH(sums[p][v], own, added), WIDTH / 2);
+                    }
+            }
         }
     }
 }
