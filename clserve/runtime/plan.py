@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clserve.kernels.launch import Constant, Launch, Memory, Work, pack
+from clserve.kernels.launch import Constant, Launch, Memory, Program, Work, pack
 from clserve.kernels.recipe import Recipe
 from clserve.runtime.buffers import Allocation, DeviceMemory
 from clserve.runtime.opencl import cl
@@ -36,12 +36,15 @@ class Plan:
         self._slots = {tensor: slot for slot, tensor in enumerate(external)}
         self._slots |= {tensor: len(external) + slot for tensor, slot in recipe.scratch.slots.items()}
 
-        built = {}
-        for program in dict.fromkeys(self.programs):
-            built[program], source = programs.get(program)
-            sources[source] += 1
+        built: dict[Program, cl.Program] = {}
+        self._steps: list[_Step] = []
+        with programs.building(dict.fromkeys(self.programs)) as get:
+            for launch in recipe.launches:
+                if launch.program not in built:
+                    built[launch.program], source = get(launch.program)
+                    sources[source] += 1
+                self._steps.append(self._bind(launch, built[launch.program], memory))
         self.program_count = len(built)
-        self._steps = [self._bind(launch, built[launch.program], memory) for launch in recipe.launches]
         _forget_generated_sources()
 
     def _bind(self, launch: Launch, program: cl.Program, memory: DeviceMemory) -> _Step:

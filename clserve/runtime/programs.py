@@ -3,6 +3,8 @@
 import contextlib
 import re
 import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from clserve.errors import DeviceError
@@ -18,6 +20,7 @@ from clserve.runtime.opencl import cl, compiler_identity
 Source = Literal["memory", "disk", "compiled"]
 _OPTIONS = "-cl-std=CL1.2 -w"
 _IN_MEMORY = 512
+_BUILDERS = 4  # NVIDIA's driver holds a lock for part of each build, so more gain nothing
 _HOPPER_ONLY = b"//SM90A "
 
 
@@ -33,23 +36,46 @@ class Programs:
         self._memory: Lru[Program, cl.Program] = Lru(_IN_MEMORY)
         self._disk = DiskCache(programs_folder())
         self._is_pip_pocl = is_pip_build(device.platform.version)
+        self._builds_in_threads = device.platform.name.startswith("NVIDIA")
         if self._is_pip_pocl and self._disk.is_empty():
             require_linker()  # at once, since nothing can run without it
 
     def get(self, program: Program) -> tuple[cl.Program, Source]:
         if (built := self._memory.get(program)) is not None:
             return built, "memory"
+        return self._keep(program, *self._make(program))
+
+    @contextlib.contextmanager
+    def building(self, programs: Iterable[Program]) -> Iterator[Callable[[Program], tuple[cl.Program, Source]]]:
+        """Gives a `get` for these programs. NVIDIA's are built in threads meanwhile, as the caller packs weights."""
+        missing = [program for program in programs if self._memory.get(program) is None]
+        if len(missing) < 2 or not self._builds_in_threads:
+            yield self.get
+            return
+        # The threads' own filters end out of order, so each must start from one that is the same.
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            threads = ThreadPoolExecutor(_BUILDERS, "clserve-build")
+            try:
+                made = {program: threads.submit(self._make, program) for program in missing}
+                yield lambda each: self._keep(each, *made[each].result()) if each in made else self.get(each)
+            finally:
+                threads.shutdown(cancel_futures=True)
+
+    def _keep(self, program: Program, built: cl.Program, source: Source) -> tuple[cl.Program, Source]:
+        return self._memory.put(program, built), source
+
+    def _make(self, program: Program) -> tuple[cl.Program, Source]:
         source = pocl_source.outlined(program.source) if self._is_pip_pocl else program.source
         key = "\n".join((self._compiler, _OPTIONS, source))
         if binary := self._disk.get(key):
             with contextlib.suppress(cl.Error):  # a driver may refuse its own binary after an update
-                return self._memory.put(program, self._load(binary)), "disk"
+                return self._load(binary), "disk"
         try:
             built, binary = self._compile(source)
         except cl.Error as error:
             raise BuildError(f"{self._device.name} could not compile {program.path}: {error}") from error
         self._disk.put(key, binary)
-        return self._memory.put(program, built), "compiled"
+        return built, "compiled"
 
     def _compile(self, source: str) -> tuple[cl.Program, bytes]:
         source, option = pocl_source.with_own_declarations(source) if self._is_pip_pocl else (source, "")
