@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import headline
+from benchmarks.headline import fresh
 
 
 def main() -> None:
@@ -17,9 +18,7 @@ def main() -> None:
 
         return chart.draw()
     with tempfile.TemporaryDirectory() as scratch:
-        # Empty caches: nothing that was tuned is used, and a first result is a first.
-        for variable in ("CLSERVE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"):
-            os.environ[variable] = str(Path(scratch, variable.lower()))
+        os.environ.update(fresh.empty_caches(scratch))
         from benchmarks.headline import cpu, gpu
 
         if options.what == "gpu":

@@ -1,9 +1,11 @@
 """What only a new process can tell: the time to a first result, and memory. It runs ResNet-50, host to host."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,9 +16,17 @@ from benchmarks.headline import runners
 from benchmarks.headline.turns import OWN, print_table
 
 
+def empty_caches(folder: str) -> dict[str, str]:
+    """Variables under which nothing that was tuned is used, and a first result is a first."""
+    variables = "CLSERVE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
+    return {variable: str(Path(folder, variable.lower())) for variable in variables}
+
+
 def in_new_process(side: str, device: str, model: Path, threads: int = 0) -> dict[str, float]:
     command = [sys.executable, "-m", "benchmarks.headline.fresh", side, device, str(model), str(threads)]
-    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]).splitlines()[-1])
+    with tempfile.TemporaryDirectory() as scratch:
+        said = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=os.environ | empty_caches(scratch))
+    return json.loads(said.splitlines()[-1])
 
 
 def print_memory(found: dict[str, dict[str, float]]) -> None:
@@ -49,9 +59,8 @@ def _ready(
         session, op = clserve.Session(device, "fp16" if device == "gpu" else "fp32"), clserve.load(model)
         return lambda x: session.run(op, x, "NHWC" if device == "gpu" else "NCHW"), lambda: session._engine.memory_bytes
     if device == "cpu":
-        return runners.openvino(model, threads, x.shape) if side == "OpenVINO" else runners.onnx_runtime(
-            model, threads
-        ), int
+        run = runners.openvino(model, threads, x.shape) if side == "OpenVINO" else runners.onnx_runtime(model, threads)
+        return run, lambda: 0
     import torch
 
     module = runners.pytorch(torch.load(model.with_suffix(".pt"), weights_only=False), "fp16", "compile" in side)

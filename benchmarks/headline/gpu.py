@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,20 @@ WORK = (
 )
 RUNS = 12
 STREAMED = 200
+FIRST_RESULTS = 3
 
 
 def measure(folder: Path, rounds: int) -> None:
     modules = {name: networks.network(name) for name in SHAPES}
     files = {name: networks.export(module, folder / f"{name}.onnx") for name, module in modules.items()}
     torch.save(modules["ResNet-50"], files["ResNet-50"].with_suffix(".pt"))
-    new = {side: fresh.in_new_process(side, "gpu", files["ResNet-50"]) for side in (OWN, COMPILED, EAGER)}
+    new = {EAGER: fresh.in_new_process(EAGER, "gpu", files["ResNet-50"])}
+
+    def first_result(side: str) -> float:
+        new[side] = fresh.in_new_process(side, "gpu", files["ResNet-50"])
+        return new[side]["first"]
+
+    firsts = turns.in_turns({side: partial(first_result, side) for side in (OWN, COMPILED)}, FIRST_RESULTS)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
 
     models = {name: clserve.load(file) for name, file in files.items()}
@@ -46,7 +54,7 @@ def measure(folder: Path, rounds: int) -> None:
         sides = _resident_sides(title, session, models[name], modules[name], images[name], peers)
         lines += turns.rows(title, turns.in_turns(sides, rounds))
     lines += _through_a_pool(models["ResNet-50"], rounds)
-    lines += turns.rows("ResNet-50, fp16, first result", {side: [new[side]["first"]] for side in (OWN, COMPILED)})
+    lines += turns.rows("ResNet-50, fp16, first result", firsts)
     turns.print_speeds(lines)
     fresh.print_memory(new)
     work = {name: (models[name], images[name].astype(np.float16)) for name in SHAPES}
