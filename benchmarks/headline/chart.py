@@ -6,7 +6,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
 _ROW = re.compile(r"\| ([^|]+) \| ([^|]+) \| [\d.,]+ m?s \| [\d.,]+ m?s \| ([\d.]+)\N{MULTIPLICATION SIGN}")
-_LEFT, _UNIT, _STEP, _WIDTH = 400, 100, 22, 820
+_LEFT, _UNIT, _STEP, _WIDTH = 430, 100, 22, 850
 
 
 def svg() -> str:
