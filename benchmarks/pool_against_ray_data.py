@@ -1,4 +1,4 @@
-"""The same engine on the CPU, in a pool and in Ray Data's `map_batches`. It needs `pip install "clserve[data]"`.
+"""The same engine on the CPU, in a pool and in Ray Data's `map_batches`. It needs `pip install ".[data]"`.
 
 Both sides run a ResNet stem over uint8 photos on one Ray, and bring every result to this process, in any order. Ray
 Data first tries each of its settings, and then takes turns with the pool at the best. It is also spared two costs:

@@ -1,6 +1,6 @@
 """Finds the edges in photos of any size, as a stage of a Ray Data pipeline.
 
-    pip install "clserve[data,demo]"
+    pip install ".[data,demo]"
     python examples/ray_data.py [FOLDER]
 
 It joins the Ray cluster that is running, else Ray starts one with its stock settings.
