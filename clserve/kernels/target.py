@@ -10,6 +10,7 @@ from clserve.ops.spec import FLOAT16, FLOAT32
 
 Precision = Literal["fp32", "tf32", "fp16"]
 Family = Literal["simd", "tiled", "tensor_core", "depthwise"]
+FP32_LIMIT, REDUCED_LIMIT = 1e-5, 2e-3  # of one layer's relative L2 error
 
 
 def check_precision(precision: object) -> None:

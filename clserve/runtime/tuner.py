@@ -14,7 +14,7 @@ from clserve.graph.tracing import graph_of
 from clserve.kernels.builder import Builder, Choice
 from clserve.kernels.launch import Memory
 from clserve.kernels.recipe import Recipe, make_recipe
-from clserve.kernels.target import Target
+from clserve.kernels.target import FP32_LIMIT, REDUCED_LIMIT, Target
 from clserve.ops import Op
 from clserve.ops.base import Batch
 from clserve.ops.batches import describe
@@ -25,7 +25,6 @@ from clserve.runtime.tuned import check_writable, read_tuned, update_tuned
 _RUNS = 4  # back to back, of which the fastest counts
 _ROUNDS = 3
 _LEAST_GAIN = 1.03  # less may be noise
-_FP32_LIMIT, _REDUCED_LIMIT = 1e-5, 2e-3
 _PATTERN = 100_003  # a prime number of random values, repeated
 _COMPARED_AT_ONCE = 1 << 20
 
@@ -78,7 +77,7 @@ class Trial:
     def agree(self, call: Call, default: Call) -> bool:
         """On two inputs, so that what an earlier run left in memory cannot pass for a result."""
         halves = FLOAT16 in (*self._dtypes.values(), self._choice.output.dtype)
-        limit = _REDUCED_LIMIT if halves or self._engine.target.precision != "fp32" else _FP32_LIMIT
+        limit = REDUCED_LIMIT if halves or self._engine.target.precision != "fp32" else FP32_LIMIT
         both = self._inputs, self._random_inputs(1)
         expected = [self._result(default, inputs) for inputs in both]
         return all(_is_near(self._result(call, x), y, limit) for x, y in zip(both, expected, strict=True))

@@ -5,10 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from clserve.kernels.target import Target
+from clserve.kernels.target import FP32_LIMIT, REDUCED_LIMIT, Target
 from clserve.ops import Conv, Op
-
-_FP32_LIMIT, _REDUCED_LIMIT = 1e-5, 2e-3
 
 
 def tensor_core_fault(target: Target, run: Callable[[Op, np.ndarray, Target], np.ndarray]) -> str | None:
@@ -20,5 +18,5 @@ def tensor_core_fault(target: Target, run: Callable[[Op, np.ndarray, Target], np
         run(op, x, replace(target, family=family)).astype(np.float64) for family in ("tensor_core", "tiled")
     )
     error = np.linalg.norm(fast - portable) / np.linalg.norm(portable)
-    limit = _FP32_LIMIT if target.precision == "fp32" else _REDUCED_LIMIT
+    limit = FP32_LIMIT if target.precision == "fp32" else REDUCED_LIMIT
     return None if error < limit else f"its result differs from the portable kernel's by {error:.1e}"

@@ -8,7 +8,7 @@ from clserve.graph.primitives import Convolve
 from clserve.kernels.builder import Builder
 from clserve.kernels.conv.layer import Layer
 from clserve.kernels.conv.phases import Reduction
-from clserve.kernels.launch import ceil_div, divisor, small_constant
+from clserve.kernels.launch import ceil_div, divisor
 from clserve.kernels.target import Target
 from clserve.ops.window import span
 
@@ -55,7 +55,7 @@ def launch(builder: Builder, layer: Layer, tile: Tile) -> None:
 
 
 def _unrolled(builder: Builder, layer: Layer, tile: Tile) -> None:
-    conv, g, window = layer.conv, layer.geometry, layer.conv.window
+    g, window = layer.geometry, layer.conv.window
     bands, strips = ceil_div(g.out_height, tile.rows), ceil_div(g.out_width, tile.columns)
     block = tile.width if builder.target.is_cpu else g.out_channels
 
@@ -71,7 +71,7 @@ def _unrolled(builder: Builder, layer: Layer, tile: Tile) -> None:
         layer.y.shape[0] * bands * strips,
         g.out_channels // tile.width,
         *layer.arguments(layer.constant(("depthwise", block), pack), 1),
-        small_constant(np.full(g.pitch, conv.quantization.input[1] if conv.quantization else 0, layer.x.dtype)),
+        layer.padding(g.pitch),
         divisor(bands),
         divisor(strips),
     )

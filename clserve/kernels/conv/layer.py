@@ -105,6 +105,21 @@ class Layer:
         filters: np.ndarray = self.conv.filters().astype(self.value_dtype, copy=False)
         return pad_groups(reduction.matrix(self.conv.window, filters), self.conv.groups, tile)
 
+    def blocked_weights(self, block: int, step: int = 1) -> Constant:
+        """For CPUs: [block][tap][input channel / step][output channel][step]."""
+        channels = self.geometry.group_pitch
+
+        def pack() -> np.ndarray:
+            matrix = self.weight_matrix(Reduction(channels, entry=channels, step=channels), block)
+            return matrix.reshape(-1, block, matrix.shape[1] // step, step).swapaxes(1, 2)
+
+        return self.constant(("blocked", block, step), pack)
+
+    def padding(self, count: int) -> Constant:
+        """Inputs that stand for zero."""
+        quantization = self.conv.quantization
+        return small_constant(np.full(count, quantization.input[1] if quantization else 0, self.x.dtype))
+
     def arguments(
         self, weights: Constant, tile: int, scales: Constant | None = None
     ) -> tuple[Memory | Constant | Value, ...]:

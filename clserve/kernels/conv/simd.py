@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from clserve.kernels.builder import Builder
 from clserve.kernels.conv import winograd
 from clserve.kernels.conv.layer import Layer
 from clserve.kernels.conv.phases import Reduction
 from clserve.kernels.conv.winograd import Winograd
-from clserve.kernels.launch import ceil_div, round_up, small_constant
+from clserve.kernels.launch import ceil_div, round_up
 from clserve.kernels.target import Target
 
 
@@ -77,11 +75,7 @@ def launch(builder: Builder, layer: Layer, tile: Tile | Winograd) -> None:
         return
     conv, g = layer.conv, layer.geometry
     reduction = Reduction(g.group_pitch, entry=g.group_pitch, step=g.group_pitch)
-    step = tile.width if tile.along_inputs else 1
-
-    def pack() -> np.ndarray:
-        matrix = layer.weight_matrix(reduction, tile.block)
-        return matrix.reshape(-1, tile.block, matrix.shape[1] // step, step).swapaxes(1, 2)
+    weights = layer.blocked_weights(tile.block, tile.width if tile.along_inputs else 1)
 
     group_blocks = ceil_div(g.group_outputs, tile.block)
     blocks, block_weights = group_blocks * conv.groups, conv.weight.spec.size // g.out_channels * tile.block
@@ -97,12 +91,11 @@ def launch(builder: Builder, layer: Layer, tile: Tile | Winograd) -> None:
 
     defines = layer.defines(tile.width) | {"PIXELS": tile.pixels, "VECTORS": tile.vectors}
     groups = ceil_div(blocks, blocks_per_item), pixel_items
-    arguments = layer.arguments(layer.constant(("simd", tile.block, step), pack), round_up(tile.block, tile.width))
+    arguments = layer.arguments(weights, round_up(tile.block, tile.width))
     if _is_pointwise(layer, tile):
         ragged = g.out_channels % tile.block != 0
         builder.launch("conv/simd_pointwise.cl", defines | {"RAGGED": ragged}, groups, 1, *arguments, split)
         return
-    zero_point = conv.quantization.input[1] if conv.quantization else 0
     whole_vectors = layer.y.layout == "NHWC" and not tile.along_inputs and g.group_outputs % tile.block == 0
     builder.launch(
         "conv/simd.cl",
@@ -111,6 +104,6 @@ def launch(builder: Builder, layer: Layer, tile: Tile | Winograd) -> None:
         1,
         *arguments,
         *layer.tables(reduction),
-        small_constant(np.full(conv.window.size[1] * g.group_pitch, zero_point, layer.x.dtype)),
+        layer.padding(conv.window.size[1] * g.group_pitch),
         (*split, group_blocks, block_weights),
     )

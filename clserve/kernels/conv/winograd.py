@@ -6,8 +6,8 @@ import numpy as np
 
 from clserve.kernels.builder import Builder
 from clserve.kernels.conv.layer import Layer
-from clserve.kernels.conv.phases import Reduction, pad_groups
-from clserve.kernels.launch import Memory, ceil_div, divisor, small_constant
+from clserve.kernels.conv.phases import pad_groups
+from clserve.kernels.launch import Memory, ceil_div, divisor
 
 _A, _B = 0.625, 1.5
 _FEWEST_CHANNELS = 16
@@ -52,19 +52,14 @@ def launch(builder: Builder, layer: Layer, tile: Winograd) -> None:
         both_ways = np.kron(*[_filter_transform()] * 2)
         return np.stack([(both_ways @ each.T.reshape(9, -1)).astype(np.float32) for each in filters])
 
-    def plain() -> np.ndarray:
-        return (
-            layer.weight_matrix(Reduction(g.pitch, g.pitch, g.pitch), block).reshape(blocks, block, -1).swapaxes(1, 2)
-        )
-
     builder.launch(
         "conv/simd_winograd.cl",
         layer.defines(tile.width) | {"PIXELS": tile.pixels, "VECTORS": tile.vectors, "A": f"{_A}f", "B": f"{_B}f"},
         (items,),
         1,
         *layer.arguments(layer.constant(("winograd", block), transformed), block),
-        layer.constant(("winograd plain", block), plain),
-        small_constant(np.zeros(g.pitch, np.float32)),
+        layer.blocked_weights(block),
+        layer.padding(g.pitch),
         Memory(items * 36 * (tiles_per_task * tile.pixels * (g.pitch + block) + 2 * _LINE), 4),
         (
             patches,
