@@ -8,26 +8,20 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from clserve.errors import DeviceError, InputError
-from clserve.jobs.backlog import Backlog, Lot
+from clserve.jobs.backlog import Lot
+from clserve.jobs.job import Job
 from clserve.jobs.outbox import Finished, Outbox, Pile
-from clserve.jobs.output.columns import Signature
-from clserve.jobs.output.failures import Failures
-from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.parts import LEDGER
-from clserve.jobs.output.writing import Shipment, Writer
+from clserve.jobs.output.writing import Shipment
 from clserve.jobs.places import Place, reason
-from clserve.jobs.plan import Plan
 from clserve.jobs.reading import Group, Reading
 from clserve.jobs.sites import Sites, node_of
-from clserve.jobs.sources.source import Source
-from clserve.jobs.summary import Tally
 from clserve.workers.member import DEPTHS
 from clserve.workers.pool import Pool
 
@@ -38,20 +32,6 @@ _LAST_WRITES_SECONDS = 20.0
 _READS_AHEAD = 2  # for each reader, on top of the batches that fill the workers
 _STORE_SHARE = 4  # the job's arrays may fill a quarter of an object store, for each node that reads
 _COMMITS_AT_ONCE = 4
-
-
-@dataclass(frozen=True)
-class Job:
-    """All that is settled before Ray is."""
-
-    source: Source
-    plan: Plan
-    signature: Signature
-    writer: Writer
-    lease: Lease
-    failures: Failures
-    backlog: Backlog
-    tally: Tally
 
 
 class Pipeline:

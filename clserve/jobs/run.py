@@ -9,17 +9,16 @@ import numpy as np
 
 from clserve.errors import InputError, WriteError
 from clserve.jobs.backlog import Backlog
+from clserve.jobs.job import Job
 from clserve.jobs.model import load_model
 from clserve.jobs.output.failures import Failures
 from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.manifest import read_manifest
 from clserve.jobs.output.writing import Writer
-from clserve.jobs.pipeline import Job, Pipeline
 from clserve.jobs.places import Place, locate, reason
 from clserve.jobs.plan import Plan, make_plan
 from clserve.jobs.progress import show_progress
 from clserve.jobs.resuming import resume
-from clserve.jobs.sites import Sites
 from clserve.jobs.sources.opening import open_source
 from clserve.jobs.sources.source import Source
 from clserve.jobs.spec import JobSpec
@@ -106,6 +105,9 @@ def _finish(spec: JobSpec, job: Job, progress: bool) -> None:
 def _work(spec: JobSpec, job: Job, progress: bool) -> None:
     with contextlib.ExitStack() as held:
         held.callback(cluster.release, cluster.acquire(spec.address, spec.start_timeout))
+        from clserve.jobs.pipeline import Pipeline  # these import Ray
+        from clserve.jobs.sites import Sites
+
         pipeline = Pipeline(job, Sites(job.source.file_of(job.plan.sample), job.lease.owner, spec.readers))
         pipeline.start_reading()  # while the workers start
         pool = Pool(**spec._pool_arguments)

@@ -1,259 +1,54 @@
 """Decides which Ray a pool uses, and shares the process's one connection among its pools."""
 
-import contextlib
-import ipaddress
-import logging
 import os
-import secrets
-import signal
-import socket
+import sys
 import threading
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import ray
-from ray import _raylet
-from ray._private import ray_constants
-from ray._private import state as ray_state
-from ray._private import worker as ray_worker
-
-from clserve.errors import Error, InputError
+from clserve.workers.addresses import started_here
 from clserve.workers.private import PrivateRay
 
-_CONNECT_SECONDS = 10
-
-
-@dataclass(eq=False)
-class Connection:
-    """This process's link to a Ray cluster, with a count of the pools that use it."""
-
-    address: str
-    owned: bool  # whether a pool made it, and so the last pool ends it
-    private: PrivateRay | None = None
-    pools: int = 0
-    _node: object = field(default_factory=lambda: ray_worker.global_worker.node)  # each `ray.init` makes a new one
-
-    @property
-    def alive(self) -> bool:
-        """False after `ray.shutdown()`, when any further call would make Ray start a stock cluster."""
-        return bool(ray_worker.global_worker.connected) and ray_worker.global_worker.node is self._node
-
+if TYPE_CHECKING:
+    from clserve.workers.connection import Connection
 
 _lock = threading.Lock()
-_shared: Connection | None = None
+_shared: "Connection | None" = None
 
 
-def acquire(address: str | None, timeout: float) -> Connection:
+def acquire(address: str | None, timeout: float) -> "Connection":
+    """Call it before Ray is imported, and a private Ray starts during that import."""
     global _shared
     with _lock:
-        present = _present_address()
-        if present is None:
-            _shared = _connect(address or os.environ.get("RAY_ADDRESS") or _started_here(), timeout)
-        else:
-            if _shared is None or not _shared.alive:
-                _shared = Connection(present, owned=False)
-            _check_agrees(address, _shared)
+        _shared = _present(address) or _connect(address or os.environ.get("RAY_ADDRESS") or started_here(), timeout)
         _shared.pools += 1
         return _shared
 
 
-def release(connection: Connection) -> None:
+def release(connection: "Connection") -> None:
     with _lock:
         connection.pools -= 1
         if connection.pools == 0 and connection.owned:
-            try:
-                if connection.alive:
-                    ray.shutdown()
-            finally:
-                if connection.private:
-                    _stop(connection.private)
+            connection.close()
 
 
-def _present_address() -> str | None:
-    if not ray.is_initialized():
+def _present(address: str | None) -> "Connection | None":
+    if "ray" not in sys.modules:
         return None
-    if ray.util.client.ray.is_connected():
-        raise _client_refused()
-    return str(ray.get_runtime_context().gcs_address)
+    from clserve.workers.connection import Connection, present_address
+
+    if (present := present_address()) is None:
+        return None
+    connection = _shared if _shared and _shared.alive else Connection(present, owned=False)
+    connection.check_agrees(address)
+    return connection
 
 
-def _client_refused() -> InputError:
-    return InputError(
-        "A pool cannot work through Ray Client (ray://). Run the program on a node of the cluster, "
-        "for example with `ray job submit`."
-    )
-
-
-def _check_agrees(address: str | None, connection: Connection) -> None:
-    if address in (None, "auto", connection.address) or (address == "local" and connection.private):
-        return
-    if address is not None and address != "local":
-        (host, port), (present_host, present_port) = _split(address), _split(connection.address)
-        if port == present_port and _same_machine(host, present_host):
-            return
-    raise InputError(
-        f"address={address!r} conflicts with this process's connection to the Ray at {connection.address}. "
-        "Leave address out to use that one, or first close its pools and call ray.shutdown()."
-    )
-
-
-def _same_machine(first: str, second: str) -> bool:
-    if _is_loopback(first):
-        return _is_loopback(second) or second == ray.util.get_node_ip_address()
+def _connect(address: str | None, timeout: float) -> "Connection":
+    cluster = PrivateRay() if address is None or address == "local" else address
     try:
-        return second in {found[4][0] for found in socket.getaddrinfo(first, None)}
-    except OSError:
-        return False
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _split(address: str) -> tuple[str, int]:
-    if address.startswith("ray://"):
-        raise _client_refused()
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
-        raise InputError(f"A Ray address is 'HOST:PORT', 'auto' or 'local', not {address!r}.")
-    return host.strip("[]"), int(port)
-
-
-def _started_here() -> str | None:
-    """The address of the newest cluster that `ray start` runs on this machine.
-
-    That command leaves its address in a file, which outlives a crash; a raylet without the file belongs to
-    some other program's private Ray. So it takes both.
-    """
-    import psutil  # Ray brings its own copy
-
-    found = []
-    for process in psutil.process_iter(["cmdline"]):
-        command = process.info["cmdline"]
-        if command and Path(command[0]).name == "raylet":
-            flags = dict(part.partition("=")[::2] for part in command)
-            with contextlib.suppress(KeyError, OSError):
-                note = Path(flags["--temp_dir"], "ray_current_cluster")
-                if note.read_text().strip() == flags["--gcs-address"]:
-                    found.append((note.stat().st_mtime, flags["--gcs-address"]))
-    return max(found)[1] if found else None
-
-
-def _connect(address: str | None, timeout: float) -> Connection:
-    private = None
-    try:
-        if address in (None, "local"):
-            private = PrivateRay()
-            _join_private(private, timeout)
-        else:
-            _join(str(address), timeout)
+        from clserve.workers.connection import connect
     except BaseException:
-        ray.shutdown()
-        if private:
-            _stop(private)
+        if isinstance(cluster, PrivateRay):
+            cluster.stop()
         raise
-    present = _present_address()
-    assert present is not None
-    return Connection(present, owned=True, private=private)
-
-
-def _join_private(private: PrivateRay, timeout: float) -> None:
-    address = private.wait_for_address(timeout)
-    with (
-        _environment({**private.credentials, "RAY_ADDRESS": None}),
-        # The workers share this interpreter, so `uv run` has nothing to upload.
-        _replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        # Ray would print each worker's death; the pool logs them.
-        _replaced(ray_worker, "listen_error_messages", lambda *_: None),
-        # Object ids derive from the job's. Were that 1 each time, a reference from an earlier Ray could name,
-        # and on being collected free, an object of this one.
-        _replaced(ray_state, "next_job_id", lambda: ray.JobID.from_int(secrets.randbits(30) + 1)),
-    ):
-        _reload_credentials()
-        _init(address)
-
-
-def _stop(private: PrivateRay) -> None:
-    private.stop()
-    if not ray.is_initialized():
-        _reload_credentials()
-
-
-def _reload_credentials() -> None:
-    """Ray reads its authentication settings from the environment once, and keeps them."""
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
-
-
-def _join(address: str, timeout: float) -> None:
-    if address == "auto":
-        named = os.environ.get("RAY_ADDRESS", "")
-        address = named if ":" in named else _started_here() or ""
-        if not address:
-            raise Error("address='auto' found no cluster. Run `ray start`, or leave address out.")
-    endpoint = _split(address)
-    try:
-        # Ray itself would try for minutes before it said so.
-        socket.create_connection(endpoint, min(timeout, _CONNECT_SECONDS)).close()
-        _init(address)
-    except ray.exceptions.AuthenticationError as error:
-        raise Error(
-            f"The Ray cluster at {address} needs its token. Put it in RAY_AUTH_TOKEN or ~/.ray/auth_token, "
-            "or pass address='local' to use this machine alone."
-        ) from error
-    except (OSError, RuntimeError) as error:
-        raise Error(
-            f"Cannot join the Ray cluster at {address}: {error}. "
-            "Check the address, or pass address='local' to use this machine alone."
-        ) from error
-
-
-def _init(address: str) -> None:
-    """`ray.init`, less its marks on the caller's process."""
-    logger = logging.getLogger("ray")
-    level, on_sigterm = logger.level, signal.getsignal(signal.SIGTERM)
-    # Otherwise Ray swaps a loopback address for the outward one, which it finds by routing to 8.8.8.8.
-    outward = ray_constants.ENABLE_RAY_CLUSTER and not _is_loopback(_split(address)[0])
-    try:
-        with (
-            _environment({"PYTHONBREAKPOINT": None}),
-            _replaced(ray_constants, "ENABLE_RAY_CLUSTER", outward),
-            _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
-        ):
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    finally:
-        logger.setLevel(level)
-        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)
-
-
-@contextlib.contextmanager
-def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in changes}
-    apply(changes)
-    try:
-        yield
-    finally:
-        apply(before)
-
-
-@contextlib.contextmanager
-def _replaced(module: Any, name: str, value: object) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)
+    return connect(cluster, timeout)

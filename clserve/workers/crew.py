@@ -8,7 +8,7 @@ from functools import partial
 from typing import Protocol
 
 from clserve.errors import DeviceError, Error
-from clserve.workers.cluster import Connection
+from clserve.workers.connection import Connection
 from clserve.workers.member import Answer, Listener, Member
 from clserve.workers.messages import Reason, Worker, timed_out
 from clserve.workers.metrics import Metrics

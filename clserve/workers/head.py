@@ -11,10 +11,13 @@ import os
 import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _DRIVER_CHECK_SECONDS = 0.2
@@ -23,6 +26,7 @@ _SYSTEM_CONFIG = {
     # Reused pages of the object store are two to three times faster than fresh ones.
     "free_objects_period_milliseconds": 0,
     "worker_niceness": 0,
+    "enable_worker_prestart": True,
     "prestart_worker_first_driver": False,
     # Nothing reads these without a dashboard, and each call would pay for them.
     "enable_metrics_collection": False,
@@ -39,8 +43,9 @@ def main(folder: Path, driver_pid: int) -> None:
         # Orphans become our children, so that none escapes the last sweep.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
+        holder = socket.socket()
         with answer:
-            print(_start_node(folder).address, file=answer)
+            print(_start_node(folder, _reserve_port(holder)).address, file=answer)
         # A fork of the driver keeps the pipe open, so the parent is watched as well.
         while os.getppid() == driver_pid and not select.select([sys.stdin], [], [], _DRIVER_CHECK_SECONDS)[0]:
             pass
@@ -50,7 +55,18 @@ def main(folder: Path, driver_pid: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _start_node(folder: Path) -> Any:
+def _reserve_port(holder: socket.socket) -> int:
+    """A port that the system now gives only to a server that names it, or 0 where it has no such rule."""
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    try:
+        socket.create_server(holder.getsockname()).close()
+    except OSError:
+        return 0
+    return int(holder.getsockname()[1])
+
+
+def _start_node(folder: Path, agents_port: int) -> Any:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -66,6 +82,8 @@ def _start_node(folder: Path) -> Any:
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
+        # Were the agent to choose, the raylet would wait a second to hear. A pool's own calls never need it.
+        runtime_env_agent_port=agents_port,
         _system_config=dict(_SYSTEM_CONFIG),
     )
     return BareNode(settings, head=True, shutdown_at_exit=False, spawn_reaper=True)
@@ -74,12 +92,12 @@ def _start_node(folder: Path) -> Any:
 def _trim_raylet_command() -> None:
     """Spare the raylet its dashboard agent, and an idle Python process for every core."""
     from ray import _raylet
-    from ray._private import services
+    from ray._private import services, utils
 
     start_process = services.start_ray_process
     # The raylet insists on an agent, and holds its standard input open for as long as it lives.
     idle_agent = subprocess.list2cmdline([sys.executable, "-IS", "-c", "open(0).read()"])
-    # One process surveys the devices, and one becomes the first worker.
+    # These start with the raylet. One surveys the devices, and one becomes the first worker.
     changes = {"--dashboard_agent_command": idle_agent, "--num_prestart_python_workers": "2"}
 
     def start_trimmed(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
@@ -94,14 +112,10 @@ def _trim_raylet_command() -> None:
         return start_process(command, process_type, *args, **kwargs)
 
     services.start_ray_process = start_trimmed
+    utils.get_dashboard_dependency_error = ImportError  # it would import them all, to choose a flag of the agent's
 
 
 def _kill_descendants() -> None:
-    import ray  # noqa: F401  (puts its own copy of psutil on the path)
-
-    # isort: split
-    import psutil
-
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with contextlib.suppress(psutil.Error):
@@ -111,4 +125,6 @@ def _kill_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    with contextlib.suppress(SystemExit):
+        main(Path(sys.argv[1]), int(sys.argv[2]))
+    os._exit(0)  # the driver is waiting, and Python would take 0.2 s to unload Ray

@@ -15,7 +15,7 @@ from clserve.ops.base import Op
 from clserve.ops.batches import Batch, Layout, as_batch, row_count
 from clserve.workers import arrays, merging
 from clserve.workers.actor import OPS_KEPT
-from clserve.workers.cluster import Connection
+from clserve.workers.connection import Connection
 from clserve.workers.messages import Request
 from clserve.workers.order import Order
 from clserve.workers.recent import Recent

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from clserve.errors import DeviceError
-from clserve.workers.cluster import Connection
+from clserve.workers.connection import Connection
 from clserve.workers.placement import Node, Seat
 from clserve.workers.survey import Survey, live_nodes
 

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from clserve.errors import Error
-from clserve.workers.cluster import Connection
+from clserve.workers.connection import Connection
 from clserve.workers.couriers import Couriers
 from clserve.workers.crew import Crew
 from clserve.workers.dispatcher import Bundle, Dispatcher, Verdict

@@ -59,6 +59,9 @@ with Pool(device="cpu") as third:
     assert ray.get_runtime_context().get_job_id() != job
     assert "keep one pool open" in str(third.submit(CONV, stale).exception())
     results = third.map(CONV, batches(2, size=96))
+    # The pool does not wait for the agent that sets these up, but the user's tasks still get them.
+    own_environment = ray.remote(num_cpus=0, runtime_env={"env_vars": {"GREETING": "hello"}})
+    assert ray.get(own_environment(lambda: os.environ["GREETING"]).remote(), timeout=60) == "hello"
 assert_right(results, batches(2, size=96))
 assert other_processes() == []
 assert dict(os.environ) == environment
