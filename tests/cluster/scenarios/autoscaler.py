@@ -48,7 +48,8 @@ config = Path(tempfile.gettempdir(), "autoscaler.json")
 config.write_text(json.dumps(CONFIG))
 os.environ.update(AUTOSCALER_UPDATE_INTERVAL_S="1", RAY_FAKE_CLUSTER="1", RAY_enable_autoscaler_v2="1")
 as_head = dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID)
-os.environ.update(as_head)
+# The autoscaler never recovers from finding a head of no type, as it does if the head is up before its first look.
+os.environ.update(as_head, RAY_NODE_TYPE_NAME="ray.head.default")
 head = nodes.start_node(no_monitor=False, autoscaling_config=str(config), gcs_server_port=6379)
 
 
