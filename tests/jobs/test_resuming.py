@@ -114,10 +114,8 @@ def test_a_table_that_is_rewritten_under_a_job_gives_no_rows_the_wrong_ids(run, 
         pq.write_table(pa.table({"x": rows.tolist()}), tmp_path / "x.parquet")
 
     save(np.zeros((4, 1, 1, 1), np.uint8))
-    start_reading = pipeline.Pipeline.start_reading
-    monkeypatch.setattr(
-        pipeline.Pipeline, "start_reading", lambda self: (save(np.ones((9, 1, 1, 1))), start_reading(self))
-    )
+    begin = pipeline.Pipeline.__init__
+    monkeypatch.setattr(pipeline.Pipeline, "__init__", lambda *given: save(np.ones((9, 1, 1, 1))) or begin(*given))
     with pytest.raises(clserve.Error, match=r"4 inputs failed, which is all of them.*changed or went away"):
         run(COPY, tmp_path / name)
 
