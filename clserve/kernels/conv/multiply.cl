@@ -22,6 +22,8 @@ FUNCTION void load_inputs(uint *to, uint inputs, uint byte) {
 // Hopper: four warps multiply 64 rows by all of the tile's columns, straight from local memory.
 // The driver's compiler lacks wgmma, so those lines are comments until runtime/programs.py uncovers them.
 #define HOPPER(line) "//SM90A " line
+// Until then the kernel ends at once, so the driver spends no time on assembling a form that never runs.
+#define END_UNLESS_UNCOVERED() asm volatile("{\n" HOPPER("bra.uni uncovered;") "\nret;\nuncovered:\n}")
 #define WGMMA(rest) HOPPER("wgmma.mma_async.sync.aligned." SHAPE rest)
 
 // A tile with a 128-byte swizzle, and 1,024 bytes from one group of 8 rows to the next.

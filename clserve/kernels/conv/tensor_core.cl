@@ -86,6 +86,9 @@ FUNCTION void stage_result(local uchar *to, float2 result) {
 KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor channel_tiles, const divisor group_tiles,
                    const divisor phase_count) {
     local uchar memory[LOCAL_BYTES] __attribute__((aligned(1024)));
+#if WARPGROUPS
+    END_UNLESS_UNCOVERED();
+#endif
     const uint stages = (uint)(size_t)memory, item = get_local_id(0), lane = item % 32, warp = item / 32;
     const uint warp_row = warp % WARPS_M * WARP_M, warp_column = warp / WARPS_M * WARP_N;
     uint rest = get_group_id(0);
