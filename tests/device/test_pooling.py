@@ -75,6 +75,18 @@ def test_nan_reaches_exactly_the_windows_that_hold_it(op, layout):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("channels", [1, 2, 12, 16])
+def test_the_maximum_of_halves_is_exact_for_every_bit_pattern(channels):
+    """NVIDIA's GPUs take two at a time, where the channels pair up."""
+    op = ops.MaxPool(kernel_size=(3, 2), stride=2, padding=1)
+    patterns = np.random.default_rng(0).permutation(1 << 16).astype(np.uint16).view(np.float16)
+    x = np.resize(patterns, (3, 149, 151, channels))
+    x[0, :4] = -np.inf
+    with np.errstate(invalid="ignore"):  # some are signalling NaNs
+        np.testing.assert_array_equal(rig().run(op, x, "NHWC"), op.reference(x, "NHWC"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
 @pytest.mark.parametrize(
     ("op", "width"),

@@ -11,7 +11,7 @@ from clserve.kernels.launch import ceil_div, divisor, round_up
 from clserve.kernels.target import Target
 from clserve.kernels.tensor import Tensor, c_type, new_tensor, storage
 from clserve.ops.pooling import WindowPooling
-from clserve.ops.spec import FLOAT32, Spec
+from clserve.ops.spec import FLOAT16, FLOAT32, Spec
 from clserve.ops.window import Axis
 
 # Totals are built in stages of short runs. That keeps float sums accurate, and fills the device at any shape.
@@ -21,6 +21,7 @@ _LARGEST_SHARED = 25
 _LARGEST_UNROLLED = 5
 _SMALL_PLANE = 49
 _SMALL_PLANES_GROUP = 128
+_PAIR = np.dtype(np.uint32)
 
 
 def pool_windows(builder: Builder, op: WindowPooling, x: Tensor, y: Spec) -> Tensor:
@@ -62,6 +63,8 @@ def pool_windows(builder: Builder, op: WindowPooling, x: Tensor, y: Spec) -> Ten
     else:
         vector = target.width_for(channels, x.dtype)
         defines |= storage(x.dtype, y.dtype, vector, c_type(total)) | {"ONE_CHANNEL": channels == 1}
+        if op._reduction == "max" and x.dtype == y.dtype == FLOAT16 and target.tensor_cores and vector > 1:
+            defines |= storage(_PAIR, _PAIR, vector // 2, c_type(_PAIR)) | {"HALF_PAIRS": 1}
         outers = images * strips * across.out
         builder.launch_grid(
             "pool/pool_channels.cl", defines, outers, channels // vector, *arguments, divisor(across.out)

@@ -15,6 +15,8 @@
 #elif REDUCTION != MAX
 #define IDENTITY 0
 #define COMBINE(total, v) ((total) + (v))
+#elif defined(HALF_PAIRS)
+#define IDENTITY 0xFC00FC00u  // minus infinity, twice
 #elif INTEGERS
 #define IDENTITY SMALLEST
 #define COMBINE(total, v) max(total, v)
@@ -26,8 +28,12 @@
 
 #if HAS_PTX && REDUCTION == MAX && !INTEGERS
 // One instruction in place of three, which decides whether a GPU keeps up with its memory.
-FUNCTION float combine_one(float total, float v) {
+FUNCTION VALUE combine_one(VALUE total, VALUE v) {
+#ifdef HALF_PAIRS  // each value is the bits of two halves, which need no converting
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(total) : "r"(v));
+#else
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(total) : "f"(v));
+#endif
     return total;
 }
 FUNCTION values combine(values total, values v) {
