@@ -1,4 +1,4 @@
-"""A first-use check of the tensor-core kernel against the portable one."""
+"""A first-use check of the tensor-core kernel. It compares with the reference, which needs no program built."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,9 +14,8 @@ def tensor_core_fault(target: Target, run: Callable[[Op, np.ndarray, Target], np
     random = np.random.default_rng(0)
     op = Conv(weight=random.standard_normal((64, 64, 3, 3), np.float32), padding=1)
     x = random.standard_normal((2, 9, 11, 64), np.float32).astype(target.inner_float)
-    fast, portable = (
-        run(op, x, replace(target, family=family)).astype(np.float64) for family in ("tensor_core", "tiled")
-    )
-    error = np.linalg.norm(fast - portable) / np.linalg.norm(portable)
+    found = run(op, x, replace(target, family="tensor_core"))
+    right = np.asarray(op.reference(x.astype(np.float64), "NHWC"))
+    error = np.linalg.norm(found - right) / np.linalg.norm(right)
     limit = FP32_LIMIT if target.precision == "fp32" else REDUCED_LIMIT
-    return None if error < limit else f"its result differs from the portable kernel's by {error:.1e}"
+    return None if error < limit else f"its result differs from the reference by {error:.1e}"

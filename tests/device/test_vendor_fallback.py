@@ -43,7 +43,7 @@ def test_a_kernel_that_is_wrong(monkeypatch):
         pytest.skip("needs an NVIDIA GPU with tensor cores")
     session._engine._planner.target = replace(session._engine._planner.target, warpgroups=False)
     damage(monkeypatch, "byte < 128; byte += 32", "byte < 96; byte += 32")
-    check_fallback(session, CONV, "differs from the portable")
+    check_fallback(session, CONV, "differs from the reference")
 
 
 @pytest.mark.gpu
@@ -52,7 +52,7 @@ def test_split_products_that_are_only_as_good_as_tf32(monkeypatch):
     if not session._engine.target.warpgroups:
         pytest.skip("needs a Hopper GPU")
     damage(monkeypatch, "& 0xFFFFE000", "")
-    with pytest.warns(RuntimeWarning, match="not usable.*differs from the portable"):
+    with pytest.warns(RuntimeWarning, match="not usable.*differs from the reference"):
         assert_matches(session.run(CONV, X), CONV.reference(X))
     assert not session._engine.prepare(CONV, X).schedule.uses_tensor_cores
 
