@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from clserve.kernels.launch import Constant, Launch, Memory, Program, Work, pack
 from clserve.kernels.recipe import Recipe
-from clserve.runtime.buffers import Allocation, DeviceMemory
+from clserve.runtime.buffers import DeviceMemory
 from clserve.runtime.opencl import cl
 from clserve.runtime.profile import LaunchProfile
 from clserve.runtime.programs import Programs, Source
@@ -31,7 +31,6 @@ class Plan:
         self.programs = [launch.program for launch in recipe.launches]
         self.input_count = len(recipe.inputs)
         self.scratch_sizes = recipe.scratch.sizes
-        self._constants: list[Allocation] = []
         external = (*recipe.inputs, *recipe.outputs)
         self._slots = {tensor: slot for slot, tensor in enumerate(external)}
         self._slots |= {tensor: len(external) + slot for tensor, slot in recipe.scratch.slots.items()}
@@ -39,6 +38,8 @@ class Plan:
         built: dict[Program, cl.Program] = {}
         self._steps: list[_Step] = []
         with programs.building(dict.fromkeys(self.programs)) as get:
+            arguments = (argument for launch in recipe.launches for argument in launch.arguments)
+            self._constants = [memory.constant(each) for each in arguments if isinstance(each, Constant)]
             for launch in recipe.launches:
                 if launch.program not in built:
                     built[launch.program], source = get(launch.program)
@@ -55,9 +56,9 @@ class Plan:
                 tensors.append((position, self._slots[argument]))
                 sizes[argument] = argument.nbytes
             elif isinstance(argument, Constant):
-                self._constants.append(memory.constant(argument))
-                kernel.set_arg(position, self._constants[-1].buffer)
-                sizes[argument] = self._constants[-1].nbytes
+                held = memory.constant(argument)
+                kernel.set_arg(position, held.buffer)
+                sizes[argument] = held.nbytes
             else:
                 kernel.set_arg(position, pack(argument))
         first, *others = launch.groups

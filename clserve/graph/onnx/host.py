@@ -3,10 +3,10 @@
 import functools
 import warnings
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from onnx import NodeProto, defs, helper, version_converter
-from onnx.reference import ReferenceEvaluator
 
 from clserve.graph.graph import Value, constant
 from clserve.graph.onnx.files import as_proto
@@ -14,6 +14,9 @@ from clserve.graph.onnx.node import OnnxNode
 from clserve.graph.onnx.operators import OPERATORS
 from clserve.graph.tracer import Tracer
 from clserve.ops.spec import FLOAT32, FLOAT64
+
+if TYPE_CHECKING:
+    from onnx.reference import ReferenceEvaluator
 
 # An input that reaches a weight or a shape through only these is read on the host, as a parameter.
 SHAPE_ARITHMETIC = frozenset(
@@ -94,7 +97,9 @@ def evaluate(node: OnnxNode, inputs: Sequence[Value | None]) -> list[Value]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _evaluator(serialized: bytes, opset: int) -> ReferenceEvaluator:
+def _evaluator(serialized: bytes, opset: int) -> "ReferenceEvaluator":
+    from onnx.reference import ReferenceEvaluator
+
     node = NodeProto.FromString(serialized)
     inputs, outputs = (
         [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
@@ -107,6 +112,8 @@ def evaluate_model(
     structure: bytes, weights: tuple[tuple[str, np.ndarray], ...], feeds: Sequence[dict[str, np.ndarray]]
 ) -> list[list[np.ndarray]]:
     """For `Model.reference` alone."""
+    from onnx.reference import ReferenceEvaluator
+
     proto = as_proto(structure, weights)
     if any(entry.domain in ("", "ai.onnx") and entry.version < _TRUSTED_OPSET for entry in proto.opset_import):
         proto = version_converter.convert_version(proto, _TRUSTED_OPSET)
