@@ -1,8 +1,10 @@
 """Decides which Ray a pool uses, and shares the process's one connection among its pools."""
 
+import contextlib
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from clserve.workers.addresses import started_here
@@ -31,6 +33,15 @@ def release(connection: "Connection") -> None:
             connection.close()
 
 
+@contextlib.contextmanager
+def importing_ray() -> Iterator[None]:
+    """Removes the variable that Ray's import leaves in the environment."""
+    was_set = "RAY_CLIENT_MODE" in os.environ
+    yield
+    if not was_set:
+        os.environ.pop("RAY_CLIENT_MODE", None)
+
+
 def _present(address: str | None) -> "Connection | None":
     if "ray" not in sys.modules:
         return None
@@ -46,7 +57,8 @@ def _present(address: str | None) -> "Connection | None":
 def _connect(address: str | None, timeout: float) -> "Connection":
     cluster = PrivateRay() if address is None or address == "local" else address
     try:
-        from clserve.workers.connection import connect
+        with importing_ray():
+            from clserve.workers.connection import connect
     except BaseException:
         if isinstance(cluster, PrivateRay):
             cluster.stop()

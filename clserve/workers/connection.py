@@ -15,6 +15,7 @@ import ray
 from ray import _raylet
 from ray._private import ray_constants
 from ray._private import state as ray_state
+from ray._private import utils as ray_utils
 from ray._private import worker as ray_worker
 
 from clserve.errors import Error, InputError
@@ -148,11 +149,13 @@ def _join(address: str, timeout: float) -> None:
 def _init(address: str) -> None:
     """`ray.init`, less its marks on the caller's process."""
     logger = logging.getLogger("ray")
-    level, on_sigterm = logger.level, signal.getsignal(signal.SIGTERM)
+    level = logger.level
     # Otherwise Ray swaps a loopback address for the outward one, which it finds by routing to 8.8.8.8.
     outward = ray_constants.ENABLE_RAY_CLUSTER and not is_loopback(split(address)[0])
     try:
         with (
+            _interruptions_held(),
+            _replaced(ray_utils, "set_sigterm_handler", lambda _: None),
             _environment({"PYTHONBREAKPOINT": None}),
             _replaced(ray_constants, "ENABLE_RAY_CLUSTER", outward),
             _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
@@ -160,8 +163,31 @@ def _init(address: str) -> None:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     finally:
         logger.setLevel(level)
-        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)
+
+
+@contextlib.contextmanager
+def _interruptions_held() -> Iterator[None]:
+    """Ray cannot shut down a half-made connection, which later crashes the process. A second signal is not held."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    held: list[int] = []
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def hold(number: int, _: object) -> None:
+        held.append(number)
+        restore()
+
+    for number in handlers:
+        signal.signal(number, hold)
+    try:
+        yield
+    finally:
+        restore()
+        for received in held:
+            signal.raise_signal(received)
 
 
 @contextlib.contextmanager

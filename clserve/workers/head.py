@@ -26,7 +26,7 @@ _SYSTEM_CONFIG = {
     # Reused pages of the object store are two to three times faster than fresh ones.
     "free_objects_period_milliseconds": 0,
     "worker_niceness": 0,
-    "enable_worker_prestart": True,
+    # `ray.init` would wait for prestarted workers, with no time limit and deaf to Ctrl-C.
     "prestart_worker_first_driver": False,
     # Nothing reads these without a dashboard, and each call would pay for them.
     "enable_metrics_collection": False,
@@ -97,7 +97,7 @@ def _trim_raylet_command() -> None:
     start_process = services.start_ray_process
     # The raylet insists on an agent, and holds its standard input open for as long as it lives.
     idle_agent = subprocess.list2cmdline([sys.executable, "-IS", "-c", "open(0).read()"])
-    # These start with the raylet. One surveys the devices, and one becomes the first worker.
+    # One process surveys the devices, and one becomes the first worker.
     changes = {"--dashboard_agent_command": idle_agent, "--num_prestart_python_workers": "2"}
 
     def start_trimmed(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,6 @@
 """`Pool`: runs an op over many batches, on workers that each own a device."""
 
 import contextlib
-import os
 import weakref
 from collections.abc import Generator, Iterable, Sized
 from concurrent.futures import Future
@@ -13,6 +12,7 @@ from clserve.kernels.target import Precision
 from clserve.ops.base import Op, require_op
 from clserve.ops.batches import Layout, check_layout
 from clserve.runtime.devices import Device
+from clserve.workers.cluster import importing_ray
 from clserve.workers.messages import Worker
 from clserve.workers.settings import Settings, check_batches, check_on_error, check_seconds
 
@@ -226,9 +226,7 @@ def _without_indices(pairs: Generator[tuple[int, Any], None, None]) -> Generator
 
 
 def _import_service() -> type["Service"]:
-    was_set = "RAY_CLIENT_MODE" in os.environ
-    from clserve.workers.service import Service
+    with importing_ray():
+        from clserve.workers.service import Service
 
-    if not was_set:
-        os.environ.pop("RAY_CLIENT_MODE", None)  # importing Ray leaves it behind
     return Service

@@ -38,5 +38,9 @@ def test_the_private_ray_ends_with_its_driver(tmp_path):
     run_confined("ending_driver", tmp_path)
 
 
+def test_a_start_that_is_interrupted_or_stuck_leaves_the_process_usable(tmp_path):
+    run_confined("troubled_start", tmp_path)
+
+
 def test_a_pool_joins_the_cluster_that_ray_start_runs(tmp_path):
     run_confined("started_cluster", tmp_path)
