@@ -8,6 +8,8 @@
 #define PTX_CLAMP
 #include "conv/conv.cl"
 
+// For loops that run no faster unrolled, and take the driver longer to compile.
+#define ROLLED _Pragma("unroll 1")
 #define WARP_M (TILE_M / WARPS_M)
 #define WARP_N (TILE_N / WARPS_N)
 #define ENTRIES (128 / COPY)
@@ -50,11 +52,13 @@ FUNCTION void copy_stage(uint stage, global const IN_TYPE *x, global const uint4
 
 #if ALIGNED_OUTPUT
 typedef uint4 piece;
+#define UNROLL_PIECES _Pragma("unroll 2")
 #else
 typedef OUT_TYPE piece;
+#define UNROLL_PIECES _Pragma("unroll 8")
 #endif
 #define PIECES (uint)(TILE_N * sizeof(OUT_TYPE) / sizeof(piece))
-#define FOR_PIECE_ROWS(i) _Pragma("unroll 8") for (uint i = 0; i < TILE_M; i += GROUP_SIZE / PIECES)
+#define FOR_PIECE_ROWS(i) UNROLL_PIECES for (uint i = 0; i < TILE_M; i += GROUP_SIZE / PIECES)
 
 FUNCTION void fetch_piece(local uchar *to, global const OUT_TYPE *from) {
 #if ALIGNED_OUTPUT
@@ -120,7 +124,7 @@ KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor chann
     } \
     asm volatile("cp.async.commit_group;" ::: "memory");
 
-    UNROLL for (int step = 1; step < STAGES - LAG; step++) { FETCH_STEP() }
+    ROLLED for (int step = 1; step < STAGES - LAG; step++) { FETCH_STEP() }
 
     // What the epilogue reads sets out now, so that a short sum does not wait for it afterwards.
     const uint piece_column = item % PIECES * (sizeof(piece) / sizeof(OUT_TYPE));
@@ -137,7 +141,7 @@ KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor chann
         }
 
     warp_sums sums = {0}, step_sums = {0};
-    for (int step = 0; step < own.count; step++) {
+    ROLLED for (int step = 0; step < own.count; step++) {
         const uint inputs = stages + reading + warp_row * 128;
         const uint filters = stages + reading + WEIGHTS_AT + warp_column * 128;
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2 - LAG) : "memory");

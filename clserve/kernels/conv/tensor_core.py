@@ -77,19 +77,19 @@ def _warp_tile(outputs: int, steps: int) -> Tile:
 
 def _warpgroup_shape(layer: Layer, steps: int, multiprocessors: int) -> tuple[int, int, int]:
     """Short sums wait on memory, so they take small tiles, many to a multiprocessor. Long ones take the largest
-    tiles that still share out evenly."""
-    outputs = layer.geometry.group_outputs
-    narrow = round_up(outputs, 64) < round_up(outputs, 128)
+    tiles that still share out evenly. The shapes are few, since each is a program to compile."""
+    outputs, is_half = layer.geometry.group_outputs, layer.x.dtype == FLOAT16
     if outputs <= 32:
         return 128, 32, 3 if steps > 1 else 2
-    if layer.x.dtype == FLOAT16 and steps <= 2:
-        return (128, 64, 2) if narrow or layer.residual else (64, 128, 2)
-    if narrow:
+    if is_half and steps <= 2:
+        return 128, 64, 2
+    if round_up(outputs, 64) < round_up(outputs, 128):
         return 128, 64, 3
     waves = layer.tiling(128, 256)[0] / multiprocessors
     if steps >= 32 and outputs % 256 == 0 and waves > _LEAST_WAVE_USE * math.ceil(waves):
         return 128, 256, 4
-    return (64, 128, 3) if steps >= 32 and layer.tiling(128, 128)[0] < 3 * multiprocessors else (128, 128, 3)
+    too_few = layer.tiling(128, 128)[0] < (1 if is_half else 3) * multiprocessors
+    return (64, 128, 3) if steps >= 32 and too_few else (128, 128, 3)
 
 
 def _reduction(layer: Layer) -> Reduction:
