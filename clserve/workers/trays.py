@@ -11,11 +11,13 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from clserve.ops.batches import Batch
+from clserve.workers.copier import Copier
 
 _SMALLEST_BYTES = 64 << 10  # less travels inside the call
 _LARGEST_BYTES = 256 << 20
@@ -56,13 +58,14 @@ class Trays:
         self._all = weakref.WeakSet[Tray]()
         self._spare: deque[Tray] = deque(maxlen=_SPARE_TRAYS)
         self._usable = workers_are_local and _can_be_shared()
+        self._copier = Copier()
 
     def load(self, batch: Batch, nbytes: int) -> Tray | None:
         """A copy of the batch. `nbytes` is its size with its result's."""
         if not self._usable or not _SMALLEST_BYTES < nbytes <= _LARGEST_BYTES:
             return None
         tray = self._take(nbytes + _SLACK_BYTES)
-        parcel = tray and put(tray.memory, tray.parcel._replace(end=0), batch)
+        parcel = tray and put(tray.memory, tray.parcel._replace(end=0), batch, self._copier.copy)
         if not (tray and parcel):
             return None
         tray.parcel, tray.trips = parcel, 0
@@ -76,6 +79,7 @@ class Trays:
     def close(self) -> None:
         self._usable = False
         self._spare.clear()
+        self._copier.close()
 
     def _take(self, size: int) -> Tray | None:
         with contextlib.suppress(IndexError):
@@ -120,7 +124,9 @@ def attach(parcel: Parcel) -> mmap.mmap:
         os.close(descriptor)
 
 
-def put(memory: mmap.mmap, parcel: Parcel, batch: Batch) -> Parcel | None:
+def put(
+    memory: mmap.mmap, parcel: Parcel, batch: Batch, copy: Callable[[np.ndarray, np.ndarray], None] = np.copyto
+) -> Parcel | None:
     """Copies a batch behind the parcel's arrays, if there is room."""
     named = dict[str | None, np.ndarray](batch.items() if isinstance(batch, dict) else [(None, batch)])
     places, end = {}, parcel.end
@@ -130,7 +136,7 @@ def put(memory: mmap.mmap, parcel: Parcel, batch: Batch) -> Parcel | None:
     if end > len(memory):
         return None
     for name, (start, shape, dtype) in places.items():
-        np.ndarray(shape, dtype, memory, start)[...] = named[name]
+        copy(np.ndarray(shape, dtype, memory, start), named[name])
     return parcel._replace(places=places, end=end)
 
 
