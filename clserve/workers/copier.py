@@ -1,9 +1,8 @@
 """Copies a large array in several threads. One core of a server can take longer over a batch than a GPU does."""
 
-import contextlib
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,9 +13,11 @@ _LEAST_SHARE_BYTES = 4 << 20  # less is not worth waking a thread for
 class Copier:
     """Safe to share between threads. A caller copies whatever no helper has begun, so it never waits for a busy one."""
 
-    def __init__(self) -> None:
-        self._most_shares = min(_MOST_SHARES, os.cpu_count() or 1)
-        self._helpers = ThreadPoolExecutor(_MOST_SHARES - 1, "clserve-copier")
+    def __init__(self, send: Callable[[Callable[[], None]], None]) -> None:
+        """`send` hands an errand to a helper. Ctrl-C may land in it, which `ThreadPoolExecutor` does not survive."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self._most_shares = min(_MOST_SHARES, cores or 1)
+        self._send = send
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> None:
         count = min(self._most_shares, source.nbytes // _LEAST_SHARE_BYTES)
@@ -25,14 +26,10 @@ class Copier:
             return
         axis = next((axis for axis, size in enumerate(source.shape) if size >= count), 0)
         shares = list(map(_Share, np.array_split(target, count, axis), np.array_split(source, count, axis)))
-        with contextlib.suppress(RuntimeError):  # closed, the main thread has ended, or no thread can be started
-            for share in shares[1:]:
-                self._helpers.submit(share.copy)
+        for share in shares[1:]:
+            self._send(share.help)
         for share in shares:
-            share.copy()
-
-    def close(self) -> None:
-        self._helpers.shutdown()
+            share.finish()
 
 
 class _Share:
@@ -42,8 +39,19 @@ class _Share:
         self._arrays: tuple[np.ndarray, np.ndarray] | None = target, source
         self._lock = threading.Lock()
 
-    def copy(self) -> None:
+    def help(self) -> None:
+        """Never waits for the caller, whose signal handler may be waiting for the helpers to end."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._copy()
+            finally:
+                self._lock.release()
+
+    def finish(self) -> None:
         with self._lock:
-            if self._arrays is not None:
-                np.copyto(*self._arrays)
-                self._arrays = None
+            self._copy()
+
+    def _copy(self) -> None:
+        if self._arrays is not None:
+            np.copyto(*self._arrays)
+            self._arrays = None

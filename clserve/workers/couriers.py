@@ -1,4 +1,4 @@
-"""Threads that fetch results and complete futures.
+"""Threads that fetch results, complete futures, and help callers to copy large batches.
 
 Large copies and the users' callbacks run here, so that neither holds up the workers' next batches.
 """

@@ -16,6 +16,7 @@ from typing import Any
 
 from clserve.errors import Error
 from clserve.workers.connection import Connection
+from clserve.workers.copier import Copier
 from clserve.workers.couriers import Couriers
 from clserve.workers.crew import Crew
 from clserve.workers.dispatcher import Bundle, Dispatcher, Verdict
@@ -58,7 +59,7 @@ class Supervisor:
         self.failure: Exception | None = None  # why the pool can do no more work
         self.crew = Crew(self, settings, connection, metrics)
         self.couriers = Couriers()
-        self.trays = Trays(workers_are_local=connection.private is not None)
+        self.trays = Trays(workers_are_local=connection.private is not None, copy=Copier(self.couriers.send).copy)
         self.ended = threading.Event()
         threading.Thread(target=self._run, name="clserve-pool", daemon=True).start()
 

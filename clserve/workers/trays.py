@@ -17,7 +17,6 @@ from typing import NamedTuple
 import numpy as np
 
 from clserve.ops.batches import Batch
-from clserve.workers.copier import Copier
 
 _SMALLEST_BYTES = 64 << 10  # less travels inside the call
 _LARGEST_BYTES = 256 << 20
@@ -29,6 +28,7 @@ _SLACK_BYTES = 4096  # for aligning the arrays
 
 # Each array's offset, shape and dtype. A lone array has the name None.
 Places = dict[str | None, tuple[int, tuple[int, ...], np.dtype]]
+Copy = Callable[[np.ndarray, np.ndarray], None]  # to the first, from the second
 
 
 class Parcel(NamedTuple):
@@ -54,18 +54,18 @@ class Tray:
 class Trays:
     """Safe to share between threads. Where it gives no tray, the batch goes through Ray."""
 
-    def __init__(self, workers_are_local: bool) -> None:
+    def __init__(self, workers_are_local: bool, copy: Copy = np.copyto) -> None:
+        self._copy = copy
         self._all = weakref.WeakSet[Tray]()
         self._spare: deque[Tray] = deque(maxlen=_SPARE_TRAYS)
         self._usable = workers_are_local and _can_be_shared()
-        self._copier = Copier()
 
     def load(self, batch: Batch, nbytes: int) -> Tray | None:
         """A copy of the batch. `nbytes` is its size with its result's."""
         if not self._usable or not _SMALLEST_BYTES < nbytes <= _LARGEST_BYTES:
             return None
         tray = self._take(nbytes + _SLACK_BYTES)
-        parcel = tray and put(tray.memory, tray.parcel._replace(end=0), batch, self._copier.copy)
+        parcel = tray and put(tray.memory, tray.parcel._replace(end=0), batch, self._copy)
         if not (tray and parcel):
             return None
         tray.parcel, tray.trips = parcel, 0
@@ -79,7 +79,6 @@ class Trays:
     def close(self) -> None:
         self._usable = False
         self._spare.clear()
-        self._copier.close()
 
     def _take(self, size: int) -> Tray | None:
         with contextlib.suppress(IndexError):
@@ -124,9 +123,7 @@ def attach(parcel: Parcel) -> mmap.mmap:
         os.close(descriptor)
 
 
-def put(
-    memory: mmap.mmap, parcel: Parcel, batch: Batch, copy: Callable[[np.ndarray, np.ndarray], None] = np.copyto
-) -> Parcel | None:
+def put(memory: mmap.mmap, parcel: Parcel, batch: Batch, copy: Copy = np.copyto) -> Parcel | None:
     """Copies a batch behind the parcel's arrays, if there is room."""
     named = dict[str | None, np.ndarray](batch.items() if isinstance(batch, dict) else [(None, batch)])
     places, end = {}, parcel.end
