@@ -42,6 +42,25 @@ def test_of_runs_that_start_together_at_most_one_has_it_and_the_others_are_told_
     assert (folder / "_runs").names() == []
 
 
+@pytest.mark.parametrize("file_was_open", [False, True])
+def test_a_run_that_is_cleared_away_while_it_announces_itself_tries_again(folder, monkeypatch, file_was_open):
+    write = type(folder).write
+
+    def write_after_a_whole_other_run(owner, content):
+        monkeypatch.setattr(type(folder), "write", write)
+        if file_was_open:
+            write(owner, b"")
+        Lease.take(folder).release()
+        if not file_was_open:
+            write(owner, content)
+
+    monkeypatch.setattr(type(folder), "write", write_after_a_whole_other_run)
+    lease = Lease.take(folder)
+    lease.publish(folder / "part", b"1")
+    lease.release()
+    assert (folder / "part").read() == b"1"
+
+
 def test_a_killed_run_on_this_machine_is_taken_over_without_waiting(folder, monkeypatch):
     monkeypatch.setattr(leases, "_SILENCE_SECONDS", 10**6)
     with subprocess.Popen([sys.executable, "-c", HOLDER, folder.path], stdin=-1, stdout=-1) as holder:

@@ -152,7 +152,9 @@ def test_files_that_are_spelt_from_another_place_do_not_get_a_second_row(run, fo
 def test_two_jobs_on_one_output_write_each_input_once(run, folder, out):
     with ThreadPoolExecutor(2) as threads:
         jobs = [threads.submit(run, COPY, folder, batch_size=1) for _ in range(2)]
-    assert all("another job is writing" in str(job.exception()) for job in jobs if job.exception())
+    for job in jobs:
+        if "another job is writing" not in str(job.exception()):
+            job.result()
     assert sum(job.result().done for job in jobs if not job.exception()) + run(COPY, folder).done == 6
     assert_results(results(out), chw(photos(6)))
 

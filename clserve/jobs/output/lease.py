@@ -46,16 +46,15 @@ class Lease:
             time.sleep(random.SystemRandom().uniform(0, 0.5 * attempt))  # two that started together now do not
             lease = cls(output)
             try:
-                if not (rival := lease._contend()):
+                if (found := lease._contend()) is None:
                     return lease
+                rival = found or rival
             except BaseException:
                 lease.release()
                 raise
             lease.release()
-        raise Error(
-            f"another job is writing to {output}: process {rival.get('pid')} on {rival.get('host')!r}. "
-            "Let it finish, or end it and run this command again"
-        )
+        who = f": process {rival.get('pid')} on {rival.get('host')!r}" if rival else ""
+        raise Error(f"another job is writing to {output}{who}. Let it finish, or end it and run this command again")
 
     def stage(self) -> Place:
         """A name for a file that is to be committed."""
@@ -81,19 +80,25 @@ class Lease:
         with contextlib.suppress(OSError):  # the next run clears it away
             _remove_run(self.folder)
 
-    def _contend(self) -> dict[str, Any]:
-        """The owner of another run that is alive, or else nothing, with this one the only run."""
+    def _contend(self) -> dict[str, Any] | None:
+        """None, with this one the only run. Or else what is known of a live rival, which is nothing if that one
+        cleared this run away before it had announced itself."""
         self.folder.make_folder()
         me = {"host": socket.gethostname(), "pid": os.getpid(), "processes": _process_table()}
-        self.owner.write(json.dumps(me | {"born": _birth(os.getpid())}).encode())
+        try:
+            self.owner.write(json.dumps(me | {"born": _birth(os.getpid())}).encode())
+        except FileNotFoundError:
+            return {}
         self._heart.start()
         runs = self.folder.parent
         others = [runs / name for name in runs.names() if name.startswith(RUN_PREFIX) and name != self.folder.name]
         if rival := _first_alive(others):
             return rival
+        if self.owner.kind() is None:
+            return {}
         for other in others:
             _remove_run(other)
-        return {}
+        return None
 
     def _beat(self) -> None:
         while not self._ended.wait(_HEARTBEAT_SECONDS):
