@@ -67,6 +67,11 @@ def is_index(spec: str | int) -> bool:
     return not isinstance(spec, str) or (spec.isdecimal() and int(spec) < 100)  # "4090" is part of a name
 
 
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def limit_cpu_threads(threads: int) -> None:
     """Caps the threads of the CPU device. It has effect only before OpenCL is first loaded."""
     for name in ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"):  # before and since PoCL 4

@@ -1,10 +1,11 @@
 """Copies a large array in several threads. One core of a server can take longer over a batch than a GPU does."""
 
-import os
 import threading
 from collections.abc import Callable
 
 import numpy as np
+
+from clserve.runtime.devices import usable_cores
 
 _MOST_SHARES = 4
 _LEAST_SHARE_BYTES = 4 << 20  # less is not worth waking a thread for
@@ -15,8 +16,7 @@ class Copier:
 
     def __init__(self, send: Callable[[Callable[[], None]], None]) -> None:
         """`send` hands an errand to a helper. Ctrl-C may land in it, which `ThreadPoolExecutor` does not survive."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._most_shares = min(_MOST_SHARES, cores or 1)
+        self._most_shares = min(_MOST_SHARES, usable_cores())
         self._send = send
 
     def copy(self, target: np.ndarray, source: np.ndarray) -> None:

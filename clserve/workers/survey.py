@@ -1,7 +1,6 @@
 """Asks each node what devices it has, so that the driver never loads OpenCL."""
 
 import logging
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,15 +9,14 @@ from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from clserve.errors import DeviceError
-from clserve.runtime.devices import Device, devices
+from clserve.runtime.devices import Device, devices, usable_cores
 from clserve.workers.placement import Node
 
 logger = logging.getLogger(__name__)
 
 
 def _look() -> tuple[list[Device], int]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return devices(), cores or 1
+    return devices(), usable_cores()
 
 
 # A process that has loaded OpenCL can no longer limit its threads or its GPUs, so none is reused.
