@@ -14,8 +14,9 @@ from clserve.workers.messages import Request, Worker
 from clserve.workers.placement import Seat
 from clserve.workers.recent import Recent
 
-# One batch computes while the next uploads. A GPU is quick enough to need a third, on its way in or out.
-DEPTHS = {"cpu": 2, "gpu": 3}
+# One batch computes while the next arrives. A GPU can finish one in less time than another takes to upload, and
+# in about the time that Ray takes to answer and call again.
+DEPTHS = {"cpu": 2, "gpu": 4}
 
 # A busy worker may answer late, and one that compiles holds the GIL. Only a stopped one stays silent for longer.
 _BUSY_SECONDS = 5.0
