@@ -1,5 +1,6 @@
 """Each class of layer against what the device does at best: a large matrix product, and a large copy."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -60,5 +61,7 @@ def print_layers(session: Session, work: Mapping[str, tuple[Op, np.ndarray]], la
         whole = sum(seconds for seconds, _, _ in totals.values())
         for kind, (seconds, flops, nbytes) in sorted(totals.items(), key=lambda item: -item[1][0]):
             shares = seconds / whole, flops / seconds / peak_flops, nbytes / seconds / peak_bytes
-            lines += [[name, kind, *(f"{share:.0%}" if share else "" for share in shares)]] * bool(shares[0] >= 0.015)
+            if shares[0] >= 0.015:
+                title = re.sub(r"(?<=\d)x", "\N{MULTIPLICATION SIGN}", kind)
+                lines.append([name, title, *(f"{share:.0%}" if share else "" for share in shares)])
     print_table(("Network", "Layers", "Of its time", "Of the product's FLOP/s", "Of the copy's bytes/s"), lines)
