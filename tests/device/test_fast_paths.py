@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import clserve
 from clserve import ops
 from clserve.runtime.tuner import choices_of
 from tests.device.geometries import pairs, seeds
@@ -77,6 +78,16 @@ def test_an_infinity_a_nan_or_a_huge_value_reaches_only_its_own_windows():
         expected = op.reference(x, "NHWC")
     assert (~np.isfinite(expected)).any(axis=3).sum() == 4 + 9 + 6
     np.testing.assert_allclose(rig().run(op, x, "NHWC"), expected, rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+def test_a_models_infinite_or_nan_weight_gives_what_a_plain_sum_does(precision):
+    weight, x = np.array(conv(32, 32, 3).weight), np.ones((1, 14, 14, 32), np.float32)
+    weight[:3, 5, 0, 1] = np.inf, -np.inf, np.uint32(0x7FFFFFFF).view(np.float32)  # the NaN that CUDA makes
+    model = clserve.load(parse("(float[N,32,H,W] x) => (float[] y) {y = Conv(x, w)}", w=weight))
+    sums = np.broadcast_to(weight.sum(axis=(1, 2, 3)), (1, 12, 12, 32))
+    np.testing.assert_allclose(rig(precision=precision).run(model, x, "NHWC"), sums, atol=2e-3)
 
 
 @pytest.mark.parametrize("style", CPU_STYLES)

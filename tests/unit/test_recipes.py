@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import clserve
 from clserve import ops
 from clserve.graph.passes import optimize
 from clserve.graph.tracing import graph_of
@@ -15,6 +16,7 @@ from clserve.kernels.liveness import share_scratch
 from clserve.kernels.recipe import make_recipe
 from clserve.kernels.target import Target
 from clserve.ops.spec import FLOAT32, Spec
+from tests.models.text import parse
 
 CPU = Target(is_cpu=True, vector_width=8, compute_units=2)
 GPU = Target(is_cpu=False, vector_width=4, compute_units=60, precision="fp16")
@@ -40,6 +42,14 @@ def programs(op, shape, target, layout="NHWC"):
 def test_conv_bn_and_activation_are_one_launch_of_the_right_family(target, groups, kernel):
     op = ops.ConvBN(weight=np.ones((64, 64 // groups, 3, 3)), groups=groups, mean=0, var=1, activation="silu")
     assert [program.kernel_name for program in programs(op, (8, 64, 14, 14), target)] == [kernel]
+
+
+@pytest.mark.parametrize(("value", "kernel"), [(1e30, "tensor_core"), (np.inf, "tiled"), (np.nan, "tiled")])
+def test_tensor_cores_get_only_finite_weights(value, kernel):
+    weight = np.ones((64, 64, 3, 3), np.float32)
+    weight[1, 2, 0, 1] = value
+    model = clserve.load(parse("(float[N,64,H,W] x) => (float[] y) {y = Conv(x, w)}", w=weight))
+    assert [program.kernel_name for program in programs(model, (8, 64, 14, 14), NVIDIA)] == [kernel]
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])

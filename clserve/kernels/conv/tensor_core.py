@@ -45,7 +45,13 @@ def applies(conv: Convolve, target: Target) -> bool:
     aligned = conv.groups == 1 or conv.in_channels // conv.groups % 4 == 0
     # Three TF32 products beat one in fp32 only where tensor cores are far faster than the rest, as on Hopper.
     pays = target.precision != "fp32" or target.warpgroups
-    return target.tensor_cores and pays and not conv.quantization and aligned
+    return target.tensor_cores and pays and not conv.quantization and aligned and _has_finite_weights(conv)
+
+
+def _has_finite_weights(conv: Convolve) -> bool:
+    """A model may hold others. Splitting would turn an infinity into a NaN, and rounding some NaNs into zero."""
+    assert conv.weight.data is not None
+    return bool(np.isfinite(conv.weight.data).all())
 
 
 def spare_channels(conv: Convolve, dtype: np.dtype) -> int:
@@ -105,8 +111,7 @@ def launch(builder: Builder, layer: Layer, tile: Tile) -> None:
         filters = np.ldexp(conv.filters().astype(np.float32, copy=False), -exponents()[:, None, None, None])
         terms = [filters.astype(FLOAT16) if dtype == FLOAT16 else _rounded_to_tf32(filters)]
         if split:
-            with np.errstate(invalid="ignore"):
-                terms.append(_rounded_to_tf32(np.nan_to_num(filters - terms[0], nan=0, posinf=0, neginf=0)))
+            terms.append(_rounded_to_tf32(filters - terms[0]))
         matrices = (pad_groups(reduction.matrix(conv.window, term), conv.groups, tile.n) for term in terms)
         tiles = [matrix.reshape(len(matrix) // tile.n, tile.n, -1, reduction.step) for matrix in matrices]
         return np.stack([each.transpose(2, 0, 1, 3) for each in tiles], axis=2)

@@ -50,7 +50,8 @@ def launch(builder: Builder, layer: Layer, tile: Winograd) -> None:
     def transformed() -> np.ndarray:
         filters = pad_groups(layer.conv.filters(), 1, block).reshape(blocks, block, g.pitch, 9)
         both_ways = np.kron(*[_filter_transform()] * 2)
-        return np.stack([(both_ways @ each.T.reshape(9, -1)).astype(np.float32) for each in filters])
+        with np.errstate(invalid="ignore", over="ignore"):  # the kernel sums directly what these spoil
+            return np.stack([(both_ways @ each.T.reshape(9, -1)).astype(np.float32) for each in filters])
 
     builder.launch(
         "conv/simd_winograd.cl",
