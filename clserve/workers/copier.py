@@ -26,10 +26,14 @@ class Copier:
             return
         axis = next((axis for axis, size in enumerate(source.shape) if size >= count), 0)
         shares = list(map(_Share, np.array_split(target, count, axis), np.array_split(source, count, axis)))
-        for share in shares[1:]:
-            self._send(share.help)
-        for share in shares:
-            share.finish()
+        try:
+            for share in shares[1:]:
+                self._send(share.help)
+            for share in shares:
+                share.finish()
+        finally:
+            for share in shares:
+                share.cancel()  # after Ctrl-C the caller may unmap the source, and a helper would crash on it
 
 
 class _Share:
@@ -37,7 +41,7 @@ class _Share:
 
     def __init__(self, target: np.ndarray, source: np.ndarray) -> None:
         self._arrays: tuple[np.ndarray, np.ndarray] | None = target, source
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Ctrl-C may leave it with the caller, who has yet to cancel
 
     def help(self) -> None:
         """Never waits for the caller, whose signal handler may be waiting for the helpers to end."""
@@ -50,6 +54,10 @@ class _Share:
     def finish(self) -> None:
         with self._lock:
             self._copy()
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._arrays = None
 
     def _copy(self) -> None:
         if self._arrays is not None:

@@ -87,3 +87,27 @@ def test_helpers_end_while_a_signal_handler_holds_the_caller_in_a_copy(monkeypat
     Copier(errands.append).copy(target, X)
     assert stuck == [False]
     np.testing.assert_array_equal(target, X)
+
+
+def test_no_helper_reads_the_source_after_an_interrupt(monkeypatch):
+    errands, begun, raised, reads = [], threading.Event(), threading.Event(), []
+    helper = threading.Thread(target=lambda: errands[0]())
+
+    def interrupted_beside_a_slow_helper(*arrays):
+        if threading.current_thread() is helper:
+            begun.set()
+            raised.wait(0.2)
+        elif not begun.is_set():
+            helper.start()
+            assert begun.wait(30)
+            raise KeyboardInterrupt
+        reads.append("late" if raised.is_set() else "in time")
+
+    monkeypatch.setattr(np, "copyto", interrupted_beside_a_slow_helper)
+    with pytest.raises(KeyboardInterrupt):
+        Copier(errands.append).copy(np.zeros_like(X), X)
+    raised.set()
+    helper.join()
+    for errand in errands:
+        errand()
+    assert reads == ["in time"]
