@@ -23,6 +23,7 @@ _LARGEST_BYTES = 256 << 20
 _MOST_TRAYS = 64  # each holds two file descriptors
 _SPARE_TRAYS = 8
 _SPARE_BYTES = 256 << 20
+_ATTACHED_BYTES = 512 << 20  # a map's trays come round in order, so with room for too few, each is mapped anew
 _ALIGNMENT = 64
 _SLACK_BYTES = 4096  # for aligning the arrays
 
@@ -106,7 +107,7 @@ class Attached:
             memory = self._by_inode.pop(parcel.inode, None) or attach(parcel)
             kept = self._by_inode
             kept[parcel.inode] = memory
-            while len(kept) > _SPARE_TRAYS or sum(map(len, kept.values())) > _SPARE_BYTES:
+            while len(kept) > _SPARE_TRAYS or sum(map(len, kept.values())) > _ATTACHED_BYTES:
                 del kept[next(iter(kept))]
         return memory
 

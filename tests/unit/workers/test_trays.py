@@ -1,10 +1,12 @@
 import gc
+import mmap
 import os
 
 import numpy as np
 import pytest
 
 from clserve.workers import trays
+from clserve.workers.member import DEPTHS
 
 X = np.arange(50_000, dtype=">f4").reshape(10, -1)[:, ::-1]
 SIZE = 2 * X.nbytes
@@ -40,3 +42,10 @@ def test_remote_workers_and_a_long_queue_go_through_ray():
     store = trays.Trays(True)
     assert trays.Trays(False).load(X, SIZE) is None
     assert [tray is not None for tray in [store.load(X, SIZE) for _ in range(65)]] == [True] * 64 + [False]
+
+
+def test_a_gpu_worker_keeps_a_maps_whole_window_of_large_batches_mapped(monkeypatch):
+    monkeypatch.setattr(trays, "attach", lambda parcel: mmap.mmap(-1, 64 * 3 * 224 * 224 * 4))
+    attached, window = trays.Attached(), [trays.Parcel("", inode, {}, 0) for inode in range(2 * DEPTHS["gpu"])]
+    mappings = [attached.attach(parcel) for parcel in window]
+    assert [attached.attach(parcel) for parcel in window] == mappings
