@@ -23,7 +23,7 @@ from clserve.runtime.buffers import BufferPool, DeviceMemory
 from clserve.runtime.devices import Device
 from clserve.runtime.discovery import opencl_device
 from clserve.runtime.host_arrays import HostArrays
-from clserve.runtime.opencl import cl, refuse_forked_child
+from clserve.runtime.opencl import cl, open_context, refuse_forked_child
 from clserve.runtime.plan import Plan
 from clserve.runtime.planner import Planner, Rows, Schedule
 from clserve.runtime.profile import Profile
@@ -61,7 +61,7 @@ class Engine:
         self.device = device
         self.handle = handle = opencl_device(device)
         with self._translated_errors():
-            context = cl.Context([handle])
+            context = open_context(handle)
             self._queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
             self._memory = DeviceMemory(context)
         self._planner = Planner(target_of(handle, precision), Programs(context), self._memory)

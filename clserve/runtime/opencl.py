@@ -11,7 +11,16 @@ from clserve.errors import DeviceError
 from clserve.runtime import cpu_target
 from clserve.runtime.folders import make_scratch_folder
 
-__all__ = ["all_devices", "cl", "compiler_identity", "environment", "is_pocl", "refuse_forked_child", "scratch_folder"]
+__all__ = [
+    "all_devices",
+    "cl",
+    "compiler_identity",
+    "environment",
+    "is_pocl",
+    "open_context",
+    "refuse_forked_child",
+    "scratch_folder",
+]
 
 
 @contextlib.contextmanager
@@ -43,6 +52,17 @@ def all_devices() -> list[cl.Device]:
     with _lock:
         _loaded = _loaded or (os.getpid(), _load())
         return _loaded[1]
+
+
+def open_context(device: cl.Device) -> cl.Context:
+    try:
+        return cl.Context([device])
+    except cl.Error as error:
+        # NVIDIA's driver reports its limit on contexts as a lack of host memory.
+        raise DeviceError(
+            f"{device.name.strip()} cannot be opened ({error}). Its memory may be full, or it may have as many "
+            "sessions and workers as its driver allows. One of them can run any number of ops"
+        ) from error
 
 
 def compiler_identity(device: cl.Device) -> str:

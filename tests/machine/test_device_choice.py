@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from clserve import DeviceError, InputError
+from clserve import DeviceError, InputError, Session
 from clserve.runtime import cpu_target, discovery, opencl
 from clserve.runtime.devices import matching_devices
 from tests.machine.made_up import CPU, NVIDIA, SIMULATOR
@@ -145,3 +145,12 @@ def test_a_forked_child_gets_an_error_and_leaves_its_parent_working(warm_cache):
     errors, *parent = ask(script, warm_cache)
     assert all("forked" in error and "spawn" in error for error in errors)
     assert parent == [0, True, "memory"]
+
+
+def test_a_refused_context_is_explained(monkeypatch):
+    def refuse(_):
+        raise opencl.cl.RuntimeError("Context failed: OUT_OF_HOST_MEMORY")
+
+    monkeypatch.setattr(opencl.cl, "Context", refuse)
+    with pytest.raises(DeviceError, match=r"OUT_OF_HOST_MEMORY.*as many sessions and workers as its driver allows"):
+        Session()
