@@ -1,6 +1,5 @@
 """Each class of layer against what the device does at best: a large matrix product, and a large copy."""
 
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -44,8 +43,8 @@ def _class_of(layer: str) -> str:
         if mark in layer:
             return name
     if "window" not in layer:
-        return "1x1 with a residual" if "residual" in layer else "1x1"
-    return "3x3, stride 2" if "stride" in layer else "3x3"
+        return "1\N{MULTIPLICATION SIGN}1" + " with a residual" * ("residual" in layer)
+    return "3\N{MULTIPLICATION SIGN}3" + ", stride 2" * ("stride" in layer)
 
 
 def print_layers(session: Session, work: Mapping[str, tuple[Op, np.ndarray]], layout: str) -> None:
@@ -62,6 +61,5 @@ def print_layers(session: Session, work: Mapping[str, tuple[Op, np.ndarray]], la
         for kind, (seconds, flops, nbytes) in sorted(totals.items(), key=lambda item: -item[1][0]):
             shares = seconds / whole, flops / seconds / peak_flops, nbytes / seconds / peak_bytes
             if shares[0] >= 0.015:
-                title = re.sub(r"(?<=\d)x", "\N{MULTIPLICATION SIGN}", kind)
-                lines.append([name, title, *(f"{share:.0%}" if share else "" for share in shares)])
+                lines.append([name, kind, *(f"{share:.0%}" if share else "" for share in shares)])
     print_table(("Network", "Layers", "Of its time", "Of the product's FLOP/s", "Of the copy's bytes/s"), lines)
