@@ -15,6 +15,7 @@ import ray
 
 from clserve import Error, JobSpec, run_job
 from clserve.jobs import outbox, sites
+from clserve.jobs.pipeline import Pipeline
 from tests.jobs.samples import COPY, assert_results, chw, failures, pixels, results, write
 
 HOME = Path(tempfile.mkdtemp())
@@ -34,24 +35,34 @@ def start_blind_node(head):
 
 
 def check_lost_and_blind_nodes(doomed, blind):
-    placed, on, add = Counter(), sites._on, outbox.Outbox.add
+    placed, on, add, start_reading = Counter(), sites._on, outbox.Outbox.add, Pipeline.start_reading
+
+    def has_read_and_written():
+        return placed[doomed.node_id, sites._read] and placed[doomed.node_id, sites._write]
 
     def note_place(node, task, **options):
         placed[node, task] += 1
         return on(node, task, **options)
 
+    def read_in_step_at_first(self):
+        """Otherwise the first worker to have compiled can finish the job, and the doomed node has no part in it."""
+        is_waiting = self._sites._asked or self._running["read"] or self._running["compute"]
+        if has_read_and_written() or not is_waiting:
+            start_reading(self)
+
     def kill_once_it_has_done_all_its_jobs(self, node, batch):
         add(self, node, batch)
-        if node == doomed.node_id and placed[node, sites._read] and placed[node, sites._write] and not placed["kill"]:
+        if node == doomed.node_id and has_read_and_written() and not placed["kill"]:
             placed["kill"] = 1
             nodes.kill_node(doomed)  # with a result that is not yet in a part
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sites, "_on", note_place)
+        patch.setattr(Pipeline, "start_reading", read_in_step_at_first)
         patch.setattr(outbox.Outbox, "add", kill_once_it_has_done_all_its_jobs)
         patch.setattr(outbox, "_PART_ROWS", 8)
         summary = run_job(JobSpec(model=COPY, input=HOME / "in", output=HOME / "out", batch_size=4))
-    assert placed["kill"]
+    assert placed["kill"], placed
     assert {key[1] for key in placed if key[0] == blind.node_id} == {sites._look}
     assert (summary.done, summary.failed) == (len(IMAGES), 0)
     assert_results(results(HOME / "out"), chw(IMAGES))
