@@ -25,6 +25,10 @@ class DeviceError(Error):
     """No usable device, a kernel that it cannot build or run, or too little of its memory."""
 
 
+class ClusterError(Error):
+    """Ray itself has failed, so no batch is to blame and none can run."""
+
+
 class BatchError(Error):
     """One batch failed in a pool. `index` is its place in the call, and `__cause__` the reason."""
 
