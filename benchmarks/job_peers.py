@@ -46,7 +46,7 @@ def ray_data(names: list[str], cores: int, fused: bool) -> float:
     """Fused: an actor for each core decodes and computes. Staged: tasks decode for one actor with all the cores."""
     import ray
 
-    from clserve.workers import cluster
+    from clserve import cluster
 
     connection = cluster.acquire("local", 120)  # the same lean Ray, with no dashboard, as the job starts
     ray.data.DataContext.get_current().enable_progress_bars = False

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 
+from clserve import cluster
 from clserve.errors import InputError, WriteError
 from clserve.jobs.backlog import Backlog
 from clserve.jobs.job import Job
@@ -23,7 +24,6 @@ from clserve.jobs.sources.opening import open_source
 from clserve.jobs.sources.source import Source
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.summary import JobSummary, Tally
-from clserve.workers import cluster
 from clserve.workers.pool import Pool
 
 logger = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from clserve.cluster.survey import live_nodes, local_store_bytes
 from clserve.jobs import tasks
 from clserve.jobs.places import Place
-from clserve.workers.survey import live_nodes, local_store_bytes
 
 logger = logging.getLogger(__name__)
 

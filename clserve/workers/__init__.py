@@ -1,1 +1,1 @@
-"""The pool: Ray actors, the dispatcher that feeds them, metrics, and starting or joining a cluster."""
+"""The pool: Ray actors, the dispatcher that feeds them, and metrics."""

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray._private import worker as ray_worker
 
+from clserve.cluster.gpu_masks import gpu_masks
 from clserve.errors import DeviceError
 from clserve.kernels.target import Precision
 from clserve.ops.base import Op
 from clserve.ops.batches import Batch, as_batch, row_count
 from clserve.runtime.devices import devices, limit_cpu_threads
 from clserve.workers import trays
-from clserve.workers.gpu_masks import gpu_masks
 from clserve.workers.messages import Report, Request, Worker, portable, timed_out
 from clserve.workers.placement import Seat, choose_device
 from clserve.workers.recent import Recent

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
+from clserve.cluster.connection import Connection
 from clserve.errors import DeviceError, Error
-from clserve.workers.connection import Connection
 from clserve.workers.member import Answer, Listener, Member
 from clserve.workers.messages import Reason, Worker, timed_out
 from clserve.workers.metrics import Metrics

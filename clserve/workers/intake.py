@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import ray
 from ray._private import worker as ray_worker
 
+from clserve.cluster.connection import Connection
 from clserve.errors import Error, InputError
 from clserve.ops.base import Op
 from clserve.ops.batches import Batch, Layout, as_batch, row_count
 from clserve.workers import arrays, merging
 from clserve.workers.actor import OPS_KEPT
-from clserve.workers.connection import Connection
 from clserve.workers.messages import Request
 from clserve.workers.order import Order
 from clserve.workers.recent import Recent

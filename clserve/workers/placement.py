@@ -7,23 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from clserve.cluster.node import Node
 from clserve.errors import DeviceError, InputError
 from clserve.runtime.devices import Device, is_index, matching_devices
 
 logger = logging.getLogger(__name__)
 
 _RAY_FRACTION = 10_000  # Ray counts resources in ten-thousandths
-
-
-@dataclass(frozen=True)
-class Node:
-    """One node, as Ray and OpenCL see it."""
-
-    id: str
-    devices: tuple[Device, ...]
-    cores: int  # 0 where Ray is to run nothing, as on many head nodes
-    ray_gpus: int = 0
-    free_gpus: float = 0
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from clserve.cluster.sharing import importing_ray
 from clserve.errors import BatchError
 from clserve.kernels.target import Precision
 from clserve.ops.base import Op, require_op
 from clserve.ops.batches import Layout, check_layout
 from clserve.runtime.devices import Device
-from clserve.workers.cluster import importing_ray
 from clserve.workers.messages import Worker
 from clserve.workers.settings import Settings, check_batches, check_on_error, check_seconds
 

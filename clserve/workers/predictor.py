@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from clserve.cluster.gpu_masks import gpu_masks
 from clserve.errors import InputError
 from clserve.kernels.target import Precision, check_precision
 from clserve.ops.base import Op
@@ -16,7 +17,6 @@ from clserve.ops.batches import Layout, check_layout
 from clserve.runtime.devices import Device, devices, limit_cpu_threads, matching_devices
 from clserve.runtime.session import Session
 from clserve.specs.files import load
-from clserve.workers.gpu_masks import gpu_masks
 from clserve.workers.placement import Seat, choose_device
 
 __all__ = ["Predictor"]

@@ -10,10 +10,11 @@ from typing import Any
 
 import ray
 
+from clserve.cluster.connection import Connection
+from clserve.cluster.node import Node
+from clserve.cluster.survey import Survey, live_nodes
 from clserve.errors import DeviceError
-from clserve.workers.connection import Connection
-from clserve.workers.placement import Node, Seat
-from clserve.workers.survey import Survey, live_nodes
+from clserve.workers.placement import Seat
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from clserve import cluster
+from clserve.cluster.survey import local_store_bytes, survey_nodes
 from clserve.errors import DeviceError, Error
 from clserve.ops.base import Op
 from clserve.ops.batches import Layout
 from clserve.runtime.devices import is_index
-from clserve.workers import cluster
 from clserve.workers.elastic import Elastic
 from clserve.workers.exporters import Endpoint, Pusher
 from clserve.workers.gate import Gate
@@ -30,7 +31,6 @@ from clserve.workers.scout import Scout
 from clserve.workers.settings import Settings
 from clserve.workers.stream import Window, stream
 from clserve.workers.supervisor import Supervisor
-from clserve.workers.survey import local_store_bytes, survey_nodes
 
 logger = logging.getLogger(__name__)
 

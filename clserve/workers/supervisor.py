@@ -14,8 +14,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from clserve.cluster.connection import Connection
 from clserve.errors import Error
-from clserve.workers.connection import Connection
 from clserve.workers.copier import Copier
 from clserve.workers.couriers import Couriers
 from clserve.workers.crew import Crew

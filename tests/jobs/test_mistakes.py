@@ -18,7 +18,7 @@ from tests.models.text import parse
 
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
-    monkeypatch.setattr("clserve.workers.cluster.acquire", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr("clserve.cluster.acquire", lambda *_: pytest.fail("Ray was started"))
     saved(classifier(), tmp_path / "m.onnx")
     saved(classifier("N, 3, 6, 6"), tmp_path / "six.onnx")
     saved(parse("(float[N, 8, 10, 3] x) => (float[N, 8, 10, 3] y) { y = Relu(x) }"), tmp_path / "nhwc.onnx")

@@ -22,7 +22,7 @@ os.environ.update(
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from clserve.workers.head import _trim_raylet_command
+from clserve.cluster.head import _trim_raylet_command
 
 _trim_raylet_command()
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from clserve import DeviceError, Pool
-from clserve.workers import cluster
+from clserve import DeviceError, Pool, cluster
 from tests.cluster.scenarios.census import other_processes
 from tests.cluster.workload import CONV, assert_right, batches
 

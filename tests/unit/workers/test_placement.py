@@ -1,9 +1,10 @@
 import pytest
 
 from clserve import DeviceError, InputError
+from clserve.cluster.gpu_masks import gpu_masks
+from clserve.cluster.node import Node
 from clserve.runtime.devices import Device
-from clserve.workers.gpu_masks import gpu_masks
-from clserve.workers.placement import Node, Seat, choose_device, plan_elastic_seats, plan_seats
+from clserve.workers.placement import Seat, choose_device, plan_elastic_seats, plan_seats
 
 
 def device(index, name, kind="gpu", vendor="NVIDIA"):

@@ -1,4 +1,4 @@
-"""The process that keeps a private Ray: `python -m clserve.workers.head FOLDER DRIVER_PID`.
+"""The process that keeps a private Ray: `python -m clserve.cluster.head FOLDER DRIVER_PID`.
 
 It starts the node, prints its address, and waits until the driver closes it or dies. Then it ends every
 process below it and removes FOLDER. A process of its own can do that after a SIGKILL of the driver, and can

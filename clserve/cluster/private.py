@@ -27,7 +27,7 @@ _NOT_INHERITED = ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_GCS_SERVER_PORT", "
 
 
 class PrivateRay:
-    """The driver's end of `clserve.workers.head`."""
+    """The driver's end of `clserve.cluster.head`."""
 
     def __init__(self) -> None:
         self.credentials = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -40,7 +40,7 @@ class PrivateRay:
         # Workers are killed, not asked to leave, so their temporary files must go with the folder.
         scratch = {"TMPDIR": str(self._folder)}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "clserve.workers.head", str(self._folder), str(os.getpid())],
+            [sys.executable, "-P", "-m", "clserve.cluster.head", str(self._folder), str(os.getpid())],
             env=inherited | path | scratch | _LOCAL_ONLY | self.credentials,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

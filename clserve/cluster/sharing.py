@@ -7,11 +7,11 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from clserve.workers.addresses import started_here
-from clserve.workers.private import PrivateRay
+from clserve.cluster.addresses import started_here
+from clserve.cluster.private import PrivateRay
 
 if TYPE_CHECKING:
-    from clserve.workers.connection import Connection
+    from clserve.cluster.connection import Connection
 
 _lock = threading.Lock()
 _shared: "Connection | None" = None
@@ -45,7 +45,7 @@ def importing_ray() -> Iterator[None]:
 def _present(address: str | None) -> "Connection | None":
     if "ray" not in sys.modules:
         return None
-    from clserve.workers.connection import Connection, present_address
+    from clserve.cluster.connection import Connection, present_address
 
     if (present := present_address()) is None:
         return None
@@ -58,7 +58,7 @@ def _connect(address: str | None, timeout: float) -> "Connection":
     cluster = PrivateRay() if address is None or address == "local" else address
     try:
         with importing_ray():
-            from clserve.workers.connection import connect
+            from clserve.cluster.connection import connect
     except BaseException:
         if isinstance(cluster, PrivateRay):
             cluster.stop()

@@ -18,9 +18,9 @@ from ray._private import state as ray_state
 from ray._private import utils as ray_utils
 from ray._private import worker as ray_worker
 
+from clserve.cluster.addresses import client_refused, is_loopback, split, started_here
+from clserve.cluster.private import PrivateRay
 from clserve.errors import Error, InputError
-from clserve.workers.addresses import client_refused, is_loopback, split, started_here
-from clserve.workers.private import PrivateRay
 
 _CONNECT_SECONDS = 10
 

@@ -8,11 +8,11 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from clserve.cluster.node import Node
 from clserve.errors import DeviceError
 from clserve.runtime.devices import Device, devices, usable_cores
-from clserve.workers.placement import Node
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("clserve.workers.survey")  # a pool is documented to log under clserve.workers
 
 
 def _look() -> tuple[list[Device], int]:
