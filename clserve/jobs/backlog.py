@@ -11,9 +11,10 @@ _MOST_LOSSES = 4
 class Lot(NamedTuple):
     inputs: np.ndarray
     losses: int = 0  # of the processes or nodes that held it
+    computed_at_loss: int = 0  # the job's count of results when it was last lost
 
     def only(self, positions: list[int] | slice) -> "Lot":
-        return Lot(self.inputs[positions], self.losses)
+        return self._replace(inputs=self.inputs[positions])
 
 
 class Backlog:
@@ -35,8 +36,14 @@ class Backlog:
         if len(lot.inputs):
             self._lots.appendleft(lot)
 
-    def retry(self, lot: Lot) -> bool:
+    def bisect(self, lot: Lot) -> None:
+        """Puts it back as two batches."""
+        half = len(lot.inputs) // 2
+        self.put_back(lot.only(slice(half, None)))
+        self.put_back(lot.only(slice(half)))
+
+    def retry(self, lot: Lot, computed: int) -> bool:
         """False if it has been lost too often."""
         if again := lot.losses + 1 < _MOST_LOSSES:
-            self.put_back(Lot(lot.inputs, lot.losses + 1))
+            self.put_back(lot._replace(losses=lot.losses + 1, computed_at_loss=computed))
         return again

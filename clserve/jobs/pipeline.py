@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from clserve.errors import DeviceError, InputError
+from clserve.errors import ClusterError, DeviceError, Error, InputError
 from clserve.jobs.backlog import Lot
 from clserve.jobs.job import Job
 from clserve.jobs.outbox import Finished, Outbox, Pile
@@ -32,6 +32,7 @@ _LAST_WRITES_SECONDS = 20.0
 _READS_AHEAD = 2  # for each reader, on top of the batches that fill the workers
 _STORE_SHARE = 4  # the job's arrays may fill a quarter of an object store, for each node that reads
 _COMMITS_AT_ONCE = 4
+_TOO_LARGE = ("even one row of the batch is too large", "the result takes")  # how a sound device refuses a size
 
 
 class Pipeline:
@@ -73,7 +74,8 @@ class Pipeline:
                     self._next_save = time.monotonic() + self._outbox.patience
                     self._job.failures.save(self._job.lease)
                 show()
-        except BaseException:
+        except BaseException as error:
+            _raise_cluster_error(error)  # no write can finish without Ray
             with contextlib.suppress(Exception):
                 self._write_what_is_finished()
             raise
@@ -90,6 +92,7 @@ class Pipeline:
         def ended() -> None:
             self._running[stage] -= 1
             self._held_bytes -= nbytes
+            _raise_cluster_error(answer.exception())
             then(answer)
 
         self._running[stage] += 1
@@ -155,15 +158,26 @@ class Pipeline:
             self._job.tally.computed += len(batch.ledger)
             self._held_bytes += batch.nbytes
             self._outbox.add(node_of(answer.result()), batch._replace(result=answer.result()))
-        elif isinstance(cause := error.__cause__ or error, InputError):
-            self._fail(batch.lot, str(cause))
         elif not self._stopping:
-            tally = self._job.tally
-            # A lone input may be too large. A device that has yet to run any batch is more likely broken.
-            unproven = not (tally.succeeded if len(batch.ledger) == 1 else tally.computed)
-            if isinstance(cause, DeviceError) and unproven and batch.lot.losses:
-                raise cause
-            self._lost(batch.lot, f"it could not be computed: {reason(cause)}", cause)
+            self._was_not_computed(batch.lot, error.__cause__ or error)
+
+    def _was_not_computed(self, lot: Lot, cause: BaseException) -> None:
+        job, alone = self._job, len(lot.inputs) == 1
+        if isinstance(cause, InputError) or (isinstance(cause, DeviceError) and str(cause).startswith(_TOO_LARGE)):
+            if alone:
+                self._fail(lot, str(cause))
+            else:
+                job.backlog.bisect(lot)
+            return
+        # A lone input may exhaust the memory. A device that has yet to run any batch is more likely broken.
+        unproven = not (job.tally.succeeded if alone else job.tally.computed)
+        if isinstance(cause, DeviceError) and unproven and lot.losses:
+            raise cause
+        if not isinstance(cause, TimeoutError) or job.tally.computed > lot.computed_at_loss:
+            self._lost(lot, f"it could not be computed: {reason(cause)}", cause)
+        elif not job.backlog.retry(lot, job.tally.computed):  # nothing else finishes, so it may well be sound
+            example = job.source.ids[int(lot.inputs[0])].as_py()
+            raise Error(f"stopped, since no batch finishes in time. For {example!r}: {reason(cause)}") from cause
 
     def _start_writing(self) -> None:
         job = self._job
@@ -201,12 +215,18 @@ class Pipeline:
 
     def _lost(self, lot: Lot, why: str, error: BaseException) -> None:
         logger.debug("Lost %d inputs, since %s.", len(lot.inputs), why, exc_info=error)
-        if not self._job.backlog.retry(lot):
+        if not self._job.backlog.retry(lot, self._job.tally.computed):
             self._fail(lot, why)
 
     def _fail(self, lot: Lot, why: str) -> None:
         for number in lot.inputs.tolist():
             self._job.failures.add(number, why)
+
+
+def _raise_cluster_error(error: BaseException | None) -> None:
+    for found in (error, error and error.__cause__):
+        if isinstance(found, ClusterError):
+            raise found from found.__cause__
 
 
 def _post_once(events: queue.SimpleQueue[Callable[[], None]], event: list[Callable[[], None]], _: object) -> None:

@@ -48,6 +48,7 @@ class Reader(NamedTuple):
     decode: ImageDecoder | ArrayDecoder
     most_bytes: int
     fixed_rows: int | None  # the only batch size that the model takes
+    min_rows: int = 1  # the smallest
 
     def most_batches(self, inputs: int) -> int:
         return 1 if self.decode.one_shape else min(inputs, _MOST_SHAPES)
@@ -82,6 +83,6 @@ class Reader(NamedTuple):
         return reading, [self._stacked(members) for _, members in rows.values()]
 
     def _stacked(self, rows: list[Row]) -> Row:
-        filled = [_named(row) for row in rows + rows[-1:] * ((self.fixed_rows or 0) - len(rows))]
+        filled = [_named(row) for row in rows + rows[-1:] * ((self.fixed_rows or self.min_rows) - len(rows))]
         batch = {name: np.stack([row[name] for row in filled]) for name in filled[0]}
         return batch[None] if None in batch else {str(name): array for name, array in batch.items()}

@@ -56,7 +56,9 @@ class Failures:
 
     def verdict(self, why: str) -> Error:
         commonest, count = Counter(self._reasons.values()).most_common(1)[0]
-        return Error(f"stopped after {len(self):,} inputs failed, {why}. See {self._file}. For {count:,}: {commonest}")
+        example = self._source.ids[min(number for number, text in self._reasons.items() if text == commonest)].as_py()
+        which = repr(example) if count == 1 else f"{count:,}, such as {example!r}"
+        return Error(f"stopped after {len(self):,} inputs failed, {why}. See {self._file}. For {which}: {commonest}")
 
     def save(self, lease: Lease) -> None:
         if not self._changed:

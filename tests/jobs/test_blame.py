@@ -1,0 +1,115 @@
+"""A batch that fails on a worker costs only the rows that are at fault, which may be none."""
+
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+import ray
+
+from clserve import BatchError, DeviceError, Error, InputError
+from clserve.errors import ClusterError
+from clserve.jobs.decoding import ArrayDecoder
+from clserve.jobs.reading import Reader
+from clserve.jobs.sites import Sites
+from clserve.runtime.capacity import Capacity, check_host_memory
+from tests.jobs.samples import COPY, assert_results, failures, photos, results, write
+
+pytestmark = pytest.mark.slow
+
+ROWS = np.arange(64, dtype=np.float32).reshape(-1, 1, 1, 1)
+
+
+def failed(cause, wrapped=True):
+    error = BatchError("Batch 0 failed") if wrapped else cause
+    if wrapped:
+        error.__cause__ = cause
+    (future := Future()).set_exception(error)
+    return future
+
+
+@pytest.fixture
+def table(tmp_path):
+    return write(tmp_path, {"x.npy": ROWS}) / "x.npy"
+
+
+@pytest.fixture
+def fail_batches(lent_pool, monkeypatch):
+    """Takes a function from a batch's values to its error, if any. Gives the sizes of the batches so far."""
+    submit, sizes = lent_pool._service.submit, []
+
+    def install(error_of):
+        def failing(op, batch, *arguments, **options):
+            sizes.append(len(values := ray.get(batch)))
+            error = error_of(set(values.ravel().tolist()))
+            return failed(error) if error else submit(op, batch, *arguments, **options)
+
+        monkeypatch.setattr(lent_pool._service, "submit", failing)
+        return sizes
+
+    return install
+
+
+def test_a_row_that_the_model_rejects_is_found_by_bisection(run, table, out, fail_batches):
+    sizes = fail_batches(lambda rows: rows & {5, 40} and InputError("an index is out of range"))
+    assert run(COPY, table, batch_size=64).failed == 2
+    assert failures(out) == dict.fromkeys([5, 40], "an index is out of range")
+    assert_results(results(out), {n: row for n, row in enumerate(ROWS) if n not in (5, 40)})
+    assert len(sizes) <= 1 + 2 * 2 * 6
+    assert sum(sizes) <= len(ROWS) + 2 * 2 * (32 + 16 + 8 + 4 + 2 + 1)  # both halves of each batch with a bad row
+
+
+def too_large_for_the_device():
+    class Tiny(Capacity):
+        def excess(self, recipe):
+            return "a tensor takes too much"
+
+    Tiny(0, 0).rows_at_once(1, lambda: True, lambda rows: None)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("refuse", [too_large_for_the_device, lambda: check_host_memory(1 << 60)])
+def test_images_that_are_too_large_are_named_though_no_other_has_run(run, tmp_path, out, fail_batches, refuse, count):
+    with pytest.raises(DeviceError) as refusal:
+        refuse()
+    fail_batches(lambda _: refusal.value)
+    with pytest.raises(Error, match=r"all of them.*'0000\.png'"):
+        run(COPY, write(tmp_path / "in", photos(count)))
+    assert failures(out) == dict.fromkeys(photos(count), str(refusal.value))
+
+
+def test_workers_that_always_time_out_stop_the_job_and_blame_no_input(run, table, out, fail_batches):
+    fail_batches(lambda _: TimeoutError("its worker stopped answering"))
+    with pytest.raises(Error, match=r"no batch finishes in time.*stopped answering"):
+        run(COPY, table, batch_size=8)
+    assert failures(out) == {}
+
+
+def test_batches_that_timed_out_are_run_again(run, table, out, fail_batches):
+    sizes = fail_batches(lambda _: len(sizes) <= 3 and TimeoutError("its worker stopped answering"))
+    assert run(COPY, table, batch_size=32).failed == 0
+    assert_results(results(out), dict(enumerate(ROWS)))
+
+
+@pytest.mark.parametrize("how", ["exception", "cause", "raised"])
+@pytest.mark.parametrize("stage", ["read", "submit", "write"])
+def test_a_failed_ray_stops_the_job_at_once_and_blames_no_input(run, lent_pool, table, out, monkeypatch, stage, how):
+    error = ClusterError("the raylet was killed")
+
+    def fail(*_, **__):
+        if how == "raised":
+            raise error
+        future = failed(error, wrapped=how == "cause")
+        return (future, [None]) if stage == "read" else future
+
+    monkeypatch.setattr(lent_pool._service if stage == "submit" else Sites, stage, fail)
+    monkeypatch.setattr("clserve.jobs.pipeline.Pipeline._write_what_is_finished", lambda _: pytest.fail("it waited"))
+    with pytest.raises(ClusterError, match="raylet was killed"):
+        run(COPY, table, batch_size=16)
+    assert failures(out) == {}
+
+
+@pytest.mark.parametrize(("rows", "filled"), [(1, [0, 0]), (3, [0, 1, 2])])
+def test_a_batch_is_filled_to_the_fewest_rows_that_the_model_takes(rows, filled):
+    reader = Reader(ArrayDecoder({"": None}, one_shape=True), 1 << 20, None, min_rows=2)
+    reading, (batch,) = reader(lambda: (row for row in ROWS[:rows]), 1)
+    assert (reading.count, batch.ravel().tolist()) == (rows, filled)
