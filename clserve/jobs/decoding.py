@@ -1,16 +1,13 @@
 """From an input as it is stored to one row of a batch."""
 
-import contextlib
-import io
 import math
-import warnings
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image
 
 from clserve.errors import InputError
+from clserve.jobs.images.opening import open_image, pillow_limits
 from clserve.jobs.places import reason
 from clserve.jobs.sources.npy import parse_npy
 from clserve.jobs.sources.source import Stored
@@ -20,17 +17,6 @@ Size = int | tuple[int, int]
 RowShape = tuple[int | None, ...] | None  # None is a free size, or an unknown number of axes
 
 MODES = {3: "RGB", 1: "L", 4: "RGBA"}
-# Pillow reads many more, some of them by running other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF")
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class ImageDecoder(NamedTuple):
@@ -51,19 +37,18 @@ class ImageDecoder(NamedTuple):
         if not stored:
             raise InputError("the file is empty")
         try:
-            with _pixel_limit(self.max_pixels):
-                image = _eight_bit(_upright(Image.open(io.BytesIO(stored), formats=_FORMATS)))
-                mode = MODES[self.channels]
-                image = self._cropped(self._resized(image if image.mode == mode else image.convert(mode)))
-        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise InputError(f"it has more pixels than the limit, --max-pixels {self.max_pixels}") from None
-        except UnidentifiedImageError:
-            raise InputError(f"not an image in any of the formats {', '.join(_FORMATS)}") from None
+            with pillow_limits(self.max_pixels):
+                image = self._cropped(self._resized(self._converted(open_image(stored, self.max_pixels))))
         except InputError:
             raise
-        except Exception as error:  # a damaged file can make Pillow raise nearly anything
+        except Exception as error:  # a damaged file can make a decoder raise nearly anything
             raise InputError(f"cannot be decoded: {reason(error)}") from error
         return np.asarray(image).reshape(image.height, image.width, self.channels)
+
+    def _converted(self, image: Image.Image) -> Image.Image:
+        # A fourth band such as infrared stays RGBX, since resizing RGBA would weight the colours by it.
+        mode = MODES[self.channels]
+        return image if image.mode == mode or (image.mode, mode) == ("RGBX", "RGBA") else image.convert(mode)
 
     def _resized(self, image: Image.Image) -> Image.Image:
         if self.resize is None:
@@ -88,37 +73,6 @@ class ImageDecoder(NamedTuple):
 def _margin(size: int, wanted: int) -> int:
     """Negative where the image is too small, and is padded with black."""
     return round((size - wanted) / 2) if size >= wanted else -((wanted - size) // 2)
-
-
-@contextlib.contextmanager
-def _pixel_limit(pixels: int) -> Iterator[None]:
-    """Pillow checks it on reading a header, and so before it takes the memory."""
-    before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, pixels
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = before
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` also rewrites the tags, and fails on those of some cameras."""
-    image.load()
-    turn = None
-    with contextlib.suppress(Exception):  # damaged tags do not spoil the pixels
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep grey images to white."""
-    if not (image.mode.startswith("I") or image.mode == "F"):
-        return image
-    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise InputError(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}. Use .npy")
-    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
 
 
 class ArrayDecoder(NamedTuple):

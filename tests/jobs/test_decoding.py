@@ -1,8 +1,10 @@
 """Images as users bring them, and preprocessing as torchvision does it."""
 
 import struct
+import tracemalloc
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
@@ -94,13 +96,81 @@ def test_a_crop_larger_than_the_image_pads_it_with_the_odd_cell_last():
     np.testing.assert_array_equal(decode(encoded(PIXELS), crop=15), np.pad(PIXELS[:, :15], ((1, 2), (0, 0), (0, 0))))
 
 
-def png_header(width, height):
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+def chunk(body):
+    return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
+
+def png_header(width, height):
     return (
         b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)) + chunk(b"IDAT")
     )
+
+
+def png_with(body, place):
+    """With one more chunk, after the header or before the end."""
+    content, at = encoded(PIXELS), {"before": 33, "after": -12}[place]
+    return content[:at] + chunk(body) + content[at:]
+
+
+@pytest.fixture(scope="module")
+def bomb():
+    return zlib.compress(bytes(80 << 20), 1)
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+@pytest.mark.parametrize("start", [b"iCCPname\0\0", b"zTXtComment\0\0", b"iTXtComment\0\1\0\0\0"])
+def test_png_metadata_that_is_not_used_is_not_decompressed(start, place, bomb):
+    content = png_with(start + bomb, place)
+    decode(encoded(PIXELS))  # so that imports do not count
+    tracemalloc.start()
+    try:
+        np.testing.assert_array_equal(decode(content), PIXELS)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+@pytest.mark.parametrize("holder", ["XMP", "EXIF as text", "EXIF"])
+def test_an_orientation_is_found_in_large_png_metadata(holder, place):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    tags = exif.tobytes() + bytes(2 << 20)
+    body = {
+        "XMP": b"iTXtXML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(b" " * (2 << 20) + b'tiff:Orientation="3"', 1),
+        "EXIF as text": b"zTXtRaw profile type exif\0\0" + zlib.compress(b"\nexif\n1\n" + tags.hex().encode(), 1),
+        "EXIF": b"eXIf" + tags[6:],
+    }
+    np.testing.assert_array_equal(decode(png_with(body[holder], place)), PIXELS[::-1, ::-1])
+
+
+def test_png_metadata_that_is_used_has_a_limit(bomb):
+    with pytest.raises(InputError, match="too large"):
+        decode(png_with(b"iTXtXML:com.adobe.xmp\0\1\0\0\0" + bomb, "before"))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "TIFF", "AVIF"])
+def test_a_large_colour_profile_changes_nothing(kind):
+    content = encoded(PIXELS, kind, icc_profile=bytes(2 << 20))
+    assert len(content) > 2 << 20
+    np.testing.assert_array_equal(decode(content), decode(encoded(PIXELS, kind)))
+
+
+@pytest.mark.parametrize("bands", [[0, 3], [0, 1, 2], [0, 1, 2, 3]], ids=["grey with alpha", "RGB", "RGBA"])
+def test_a_16_bit_png_with_several_bands(bands):
+    samples = np.dstack([PIXELS, 255 - GREY])[..., bands]
+    content = imagecodecs.png_encode(np.ascontiguousarray(samples, np.uint16) * 257)
+    np.testing.assert_array_equal(decode(content, channels=4), decode(encoded(samples), channels=4))
+
+
+@pytest.mark.parametrize("maxval", [1, 15, 100, 255, 256, 1023, 4095, 65535])
+@pytest.mark.parametrize("magic", ["P2", "P3", "P5", "P6"])
+def test_the_maxval_of_a_pgm_or_ppm_is_white(magic, maxval):
+    samples = np.repeat([0, maxval // 5, maxval], 3 if magic in ("P3", "P6") else 1)
+    binary = samples.astype(">u2" if maxval > 255 else "u1").tobytes()
+    data = " ".join(map(str, samples)).encode() if magic in ("P2", "P3") else binary
+    found = decode(f"{magic} 3 1 {maxval}\n".encode() + data)
+    np.testing.assert_array_equal(found, rgb([[0, round(maxval // 5 / maxval * 255), 255]]))
 
 
 @pytest.mark.parametrize("side", [1001, 60000])
@@ -127,8 +197,9 @@ def test_the_limit_holds_for_the_resized_image_too():
         (encoded(pixels(0, 64, 64), "JPEG")[:-900], "truncated"),
         (encoded(pixels(0, 64, 64))[:-900], "truncated"),
         (encoded(GREY.astype(np.float32), "TIFF"), "outside 0 to 1"),
+        (imagecodecs.jpeg8_encode(GREY.astype(np.uint16) * 16, bitspersample=12), "JPEG: cannot handle 12-bit"),
     ],
-    ids=["empty", "a page", "PostScript", "half a JPEG", "half a PNG", "floats of another scale"],
+    ids=["empty", "a page", "PostScript", "half a JPEG", "half a PNG", "floats of another scale", "12 bits"],
 )
 def test_what_is_not_a_whole_image_is_refused(content, message):
     with pytest.raises(InputError, match=message):

@@ -1,0 +1,1 @@
+"""From an encoded image to upright 8-bit pixels."""
