@@ -7,6 +7,7 @@ from clserve.doctor.gpus import check_gpus
 from clserve.doctor.prober import Answer, Prober
 from clserve.doctor.storage import check_cache, check_shared_memory
 from clserve.runtime.devices import NO_DRIVER_ADVICE, Device, is_simulator
+from clserve.runtime.icd import icd_files
 from clserve.runtime.linker import LINKER_ADVICE, LinkerError
 
 
@@ -32,12 +33,16 @@ def examine(timeout: float) -> Iterator[Finding]:
 
 
 def _driver_finding(listing: Answer, devices: list[Device]) -> Finding:
+    registered = ", ".join(map(str, icd_files()))
     if listing.fault:
-        advice = "If a driver is at fault, reinstall it, or move its file out of /etc/OpenCL/vendors"
+        advice = f"If a driver is at fault, reinstall it, or remove its .icd file{': ' * bool(registered)}{registered}"
         return Finding("driver", "error", f"OpenCL could not list its devices: {listing.fault}", advice)
     drivers = dict.fromkeys(f"{device.platform} {device.driver}" for device in devices if not is_simulator(device))
     if not drivers:
-        return Finding("driver", "error", "no OpenCL driver offers a device", NO_DRIVER_ADVICE)
+        message = "no OpenCL driver offers a device"
+        if registered:
+            message += f". The libraries named in {registered} are missing, do not load, or find none"
+        return Finding("driver", "error", message, NO_DRIVER_ADVICE)
     return Finding("driver", "ok", "; ".join(drivers))
 
 

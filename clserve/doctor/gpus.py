@@ -1,7 +1,6 @@
 """Finds GPUs that Linux sees and OpenCL does not."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from clserve.doctor.finding import Finding
 from clserve.runtime.devices import Device
+from clserve.runtime.icd import icd_files
 
 _DISPLAY_OR_ACCELERATOR = ("0x03", "0x12")  # PCI classes
 
@@ -80,8 +80,7 @@ def _seen_at(maker: _Maker, root: Path) -> str | None:
 
 
 def _icd_file(maker: _Maker, root: Path) -> Path | None:
-    vendors = Path(os.environ.get("OCL_ICD_VENDORS") or root / "etc/OpenCL/vendors")
-    for icd in sorted(vendors.glob("*.icd")):
+    for icd in icd_files(root):
         with contextlib.suppress(OSError):
             if re.search(maker.library, icd.read_text(errors="replace"), re.I):
                 return icd

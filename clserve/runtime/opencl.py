@@ -10,6 +10,7 @@ from pathlib import Path
 from clserve.errors import DeviceError
 from clserve.runtime import cpu_target
 from clserve.runtime.folders import make_scratch_folder
+from clserve.runtime.icd import loader_environment
 
 __all__ = [
     "all_devices",
@@ -94,7 +95,7 @@ def _load() -> list[cl.Device]:
     try:
         # PoCL aborts on a damaged file in its own cache, so that cache lives only as long as the process.
         # What lasts is the program binary, machine code included, in our checksummed cache.
-        found = _list_devices(pocl_folder=str(scratch_folder()))
+        found = _list_devices(pocl_folder=str(scratch_folder()), **loader_environment(scratch_folder()))
     except DeviceError:
         # Only PoCL needs that folder, and a GPU serves without it.
         found = [device for device in _list_devices(pocl_folder=os.devnull) if not is_pocl(device.platform)]
@@ -107,10 +108,10 @@ def _load() -> list[cl.Device]:
     return found
 
 
-def _list_devices(pocl_folder: str) -> list[cl.Device]:
+def _list_devices(pocl_folder: str, **settings: str) -> list[cl.Device]:
     found: list[cl.Device] = []
     # Without its kernel cache, PoCL removes a released program's files from under an equal one.
-    with environment(POCL_CACHE_DIR=pocl_folder, POCL_KERNEL_CACHE="1"):
+    with environment(POCL_CACHE_DIR=pocl_folder, POCL_KERNEL_CACHE="1", **settings):
         try:
             platforms = cl.get_platforms()
         except cl.Error:  # no platform at all is an error to OpenCL

@@ -76,10 +76,19 @@ def _can_mount():
     return bool(shutil.which("unshare")) and subprocess.run(trial, capture_output=True).returncode == 0
 
 
-def without_drivers(folder):
-    """The arguments of `ask` for a machine with no OpenCL driver."""
-    own = Path(importlib.util.find_spec("pyopencl").origin).parent.glob(".libs/*.icd")
-    return {"prefix": with_mounts(*(f"mount --bind /dev/null '{icd}'" for icd in own)), "OCL_ICD_VENDORS": folder}
+def register(prefix, library):
+    """Registers a driver as conda does."""
+    icd = prefix / "etc/OpenCL/vendors/driver.icd"
+    icd.parent.mkdir(parents=True)
+    icd.write_text(library)
+    return icd
+
+
+def without_drivers(folder, system=False):
+    """The arguments of `ask` for a machine with no OpenCL driver. `system` also hides the files in /etc."""
+    files = [*Path(importlib.util.find_spec("pyopencl").origin).parent.glob(".libs/*.icd")]
+    files += Path("/etc/OpenCL/vendors").glob("*.icd") if system else []
+    return {"prefix": with_mounts(*(f"mount --bind /dev/null '{icd}'" for icd in files)), "OCL_ICD_VENDORS": folder}
 
 
 def without_linker(folder):

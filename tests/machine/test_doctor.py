@@ -12,7 +12,7 @@ from clserve.cli.main import app
 from clserve.doctor.gpus import check_gpus
 from clserve.doctor.prober import Answer, Prober
 from tests.machine.made_up import CPU, NVIDIA
-from tests.machine.processes import with_linker, with_mounts, without_drivers, without_linker
+from tests.machine.processes import register, with_linker, with_mounts, without_drivers, without_linker
 
 pytestmark = pytest.mark.usefixtures("pip_pocl")
 
@@ -49,6 +49,14 @@ def test_no_driver(tmp_path):
     assert status == 1
     assert_finds(found["driver"], "error", "no OpenCL driver", "pocl")
     assert (found["cache"]["status"], found["pool"]["status"]) == ("ok", "skipped")
+
+
+def test_a_conda_driver_that_does_not_load_is_named(tmp_path):
+    icd = register(tmp_path / "conda", "libmissing.so")
+    machine = without_drivers(tmp_path, system=True) | {"OCL_ICD_VENDORS": "", "CONDA_PREFIX": tmp_path / "conda"}
+    status, found = doctor(tmp_path, **machine)
+    assert status == 1
+    assert_finds(found["driver"], "error", str(icd), "pocl")
 
 
 def test_no_linker_is_found_although_the_users_cache_is_warm(tmp_path, warm_cache):
@@ -119,6 +127,13 @@ def pci(vendor, kind="0x030200"):
 def test_a_gpu_that_opencl_does_not_offer(machine, files, message, advice):
     (finding,) = check_gpus([CPU], machine(files))
     assert_finds(asdict(finding), "warning", message, advice)
+
+
+def test_a_gpu_driver_that_conda_registered_counts(machine, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONDA_PREFIX", str(tmp_path / "conda"))
+    icd = register(tmp_path / "conda", "libnvidia-opencl.so.1")
+    (finding,) = check_gpus([CPU], machine(pci("0x10de")))
+    assert f"{icd} names" in finding.message
 
 
 @pytest.mark.parametrize(
