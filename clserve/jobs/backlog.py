@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clserve.jobs.sources.source import Prefetched
+
 _MOST_LOSSES = 4
 
 
@@ -12,6 +14,12 @@ class Lot(NamedTuple):
     inputs: np.ndarray
     losses: int = 0  # of the processes or nodes that held it
     computed_at_loss: int = 0  # the job's count of results when it was last lost
+    prefetched: Prefetched | None = None  # kept until it is computed, so that no retry goes back in its file
+
+    @property
+    def prefetched_bytes(self) -> int:
+        """Its share of them."""
+        return self.prefetched.nbytes * len(self.inputs) // len(self.prefetched.inputs) if self.prefetched else 0
 
     def only(self, positions: list[int] | slice) -> "Lot":
         return self._replace(inputs=self.inputs[positions])
@@ -25,6 +33,9 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._lots)
 
+    def peek(self) -> Lot:
+        return self._lots[0]
+
     def take(self) -> Lot:
         lot = self._lots.popleft()
         # One input may be what ends them, and must not take its neighbours along.
@@ -35,6 +46,10 @@ class Backlog:
     def put_back(self, lot: Lot) -> None:
         if len(lot.inputs):
             self._lots.appendleft(lot)
+
+    def defer(self, lot: Lot) -> None:
+        """To the end, with the first input apart: if its file fails for good, all the others still get done."""
+        self._lots.extend(some for some in (lot.only(slice(1)), lot.only(slice(1, None))) if len(some.inputs))
 
     def bisect(self, lot: Lot) -> None:
         """Puts it back as two batches."""

@@ -51,6 +51,9 @@ class Outbox:
         piles[-1].nbytes += batch.nbytes
         piles[-1].rows += len(batch.ledger)
 
+    def put_back(self, node: str | None, pile: Pile) -> None:
+        self._piles.setdefault(node, []).insert(0, pile)
+
     def due(self, *, all_of_them: bool) -> list[str | None]:
         """The nodes with a pile to write."""
         oldest = time.monotonic() - self.patience

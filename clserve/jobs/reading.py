@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from clserve.jobs.decoding import ArrayDecoder, ImageDecoder, Row
 from clserve.jobs.places import reason
-from clserve.jobs.sources.source import Portion, checksum
+from clserve.jobs.places.outages import Outage
+from clserve.jobs.sources.source import Portion, Stored, checksum
 
 _MOST_SHAPES = 32
 
@@ -40,8 +42,16 @@ class Reading:
     groups: list[Group] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
     count: int = 0  # of the inputs that it got to. The rest are for another read.
+    outage: Outage | None = None  # that the next input met
     read_seconds: float = 0
     decode_seconds: float = 0
+
+
+def _until_outage(inputs: Iterator[Stored | Exception], reading: Reading) -> Iterator[Stored | Exception]:
+    try:
+        yield from inputs
+    except Outage as outage:
+        reading.outage = outage
 
 
 class Reader(NamedTuple):
@@ -57,7 +67,7 @@ class Reader(NamedTuple):
         started = time.perf_counter()
         reading, rows, held = Reading(), dict[Form, tuple[Group, list[Row]]](), 0
         with contextlib.closing(portion()) as inputs:
-            for position, stored in enumerate(inputs):
+            for position, stored in enumerate(_until_outage(inputs, reading)):
                 fetched = time.perf_counter()
                 try:
                     if isinstance(stored, Exception):

@@ -1,8 +1,9 @@
 """Works out which inputs an output still lacks."""
 
+import contextlib
 import logging
-import zlib
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clserve.errors import InputError
+from clserve.jobs.comparing import CHANGED, PENDING, SAME, UNREADABLE, compare
+from clserve.jobs.footers import PARQUET_ERRORS
 from clserve.jobs.output import DAMAGED, MANIFEST
 from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.manifest import Manifest, read_manifest
 from clserve.jobs.output.parts import Contents, encode_rows_of, read_contents
+from clserve.jobs.output.verified import find_verified, save_verified
 from clserve.jobs.places import Place, reason
-from clserve.jobs.sources.source import Source, checksum
+from clserve.jobs.places.outages import is_storage_error, map_with_retries, retry
+from clserve.jobs.sources.source import Source
 
 logger = logging.getLogger(__name__)
-
-_CHECKED_AT_ONCE = 256
 
 
 class Resumed(NamedTuple):
@@ -27,8 +30,17 @@ class Resumed(NamedTuple):
     missing: np.ndarray  # the numbers of the inputs without a result
 
 
-def resume(folder: Place, lease: Lease, wanted: Manifest, source: Source, redo_changed: bool) -> Resumed:
-    """Changes nothing before it is sure that the results there are this job's."""
+def resume(
+    folder: Place,
+    lease: Lease,
+    wanted: Manifest,
+    source: Source,
+    probes: Sequence[Place],
+    *,
+    redo_changed: bool,
+    progress: bool,
+) -> Resumed:
+    """Changes nothing before it is sure that the results there are this job's. Safe to repeat after an outage."""
     found = read_manifest(folder)
     parts = [folder / name for name in sorted(folder.names()) if name.endswith(".parquet") and name[0] not in "._"]
     manifest, missing = wanted, np.ones(len(source), bool)
@@ -40,15 +52,16 @@ def resume(folder: Place, lease: Lease, wanted: Manifest, source: Source, redo_c
             )
         manifest = found.model_copy(update={"input": wanted.input})
         if contents := _read_parts(parts, found.job, lease):
-            missing[_finished(contents, source, found.input, lease, redo_changed)] = False
+            find_changed = partial(_find_changed, folder, lease, source, probes, redo_changed, progress)
+            missing[_finished(contents, source, found.input, lease, find_changed)] = False
     if manifest != found:
         lease.publish(folder / MANIFEST, manifest.encode())
     return Resumed(manifest, np.flatnonzero(missing))
 
 
 def _read_parts(parts: list[Place], job: str, lease: Lease) -> dict[Place, Contents]:
-    with ThreadPoolExecutor(parts[0].threads) as threads:
-        read = dict(zip(parts, threads.map(_contents_or_damage, parts), strict=True))
+    each = map_with_retries(f"read {parts[0].parent}", _contents_or_damage, parts, parts[0].threads)
+    read = dict(zip(parts, each, strict=True))
     for part, contents in read.items():
         if not (contents.job == job if isinstance(contents, Contents) else part.name.startswith("part-")):
             raise InputError(f"{part} was not written by this job. Move it out of the output folder")
@@ -63,15 +76,18 @@ def _read_parts(parts: list[Place], job: str, lease: Lease) -> dict[Place, Conte
 def _contents_or_damage(part: Place) -> Contents | Exception:
     try:
         return read_contents(part)
-    except (ValueError, zlib.error) as error:
-        return error
-    except OSError as error:
-        part.read()  # Arrow raises this for damage too, which a plain read tells from a store in trouble
+    except PARQUET_ERRORS as error:
+        if is_storage_error(error):
+            raise
         return error
 
 
 def _finished(
-    parts: dict[Place, Contents], source: Source, earlier_origin: str, lease: Lease, redo_changed: bool
+    parts: dict[Place, Contents],
+    source: Source,
+    earlier_origin: str,
+    lease: Lease,
+    find_changed: Callable[[np.ndarray, np.ndarray], np.ndarray],
 ) -> np.ndarray:
     """The inputs that have a result, and are still what it was computed from."""
     kind = source.ids.type
@@ -88,17 +104,13 @@ def _finished(
                 "have. Name a new output folder"
             )
         logger.warning("Keeping the results of %d inputs that are no longer there, such as %r.", unlisted, example)
-    touched = np.flatnonzero(is_listed & (ledger["stamp"] != source.stamps[inputs]))
+    stamps = source.stamps[inputs]
+    touched = np.flatnonzero(
+        is_listed & (ledger["stamp"] != stamps) & (stamps != 0)
+    )  # one that is gone keeps its result
     touched = touched[np.argsort(inputs[touched])]
-    changed = touched[_differ(source, inputs[touched], ledger["checksum"][touched])]
+    changed = touched[find_changed(inputs[touched], ledger["checksum"][touched])]
     if len(changed):
-        example = ids[int(changed[0])].as_py()
-        if not redo_changed:
-            raise InputError(
-                f"{len(changed):,} of the inputs changed after their results were written, such as {example!r}. "
-                "Pass --redo-changed to replace those results, or name a new output folder"
-            )
-        logger.warning("Replacing the results of %d inputs that have changed, such as %r.", len(changed), example)
         keep = np.ones(len(inputs), bool)
         keep[changed] = False
         _keep_only(parts, keep, lease)
@@ -118,18 +130,47 @@ def _check_each_is_there_once(parts: dict[Place, Contents], inputs: np.ndarray, 
         )
 
 
-def _differ(source: Source, inputs: np.ndarray, checksums: np.ndarray) -> np.ndarray:
-    """A copied or touched file has a new stamp, so only its content can tell. One that is gone keeps its result."""
-    if len(inputs) > _CHECKED_AT_ONCE:
-        logger.info("Comparing %d inputs with what they were, since their files have new times.", len(inputs))
-    differ = np.zeros(len(inputs), bool)
-    for start in range(0, len(inputs), _CHECKED_AT_ONCE):
-        for position, stored in enumerate(source.portion(inputs[start : start + _CHECKED_AT_ONCE])(), start):
-            if isinstance(stored, Exception):
-                differ[position] = source.stamps[inputs[position]] != 0
-            else:
-                differ[position] = checksum(stored) != checksums[position]
-    return differ
+def _find_changed(
+    folder: Place,
+    lease: Lease,
+    source: Source,
+    probes: Sequence[Place],
+    redo_changed: bool,
+    progress: bool,
+    inputs: np.ndarray,
+    checksums: np.ndarray,
+) -> np.ndarray:
+    """Which of the inputs no longer have those checksums. The others are recorded, and so not read again."""
+    known = find_verified(folder, source, inputs, checksums)
+    states = np.where(known, SAME, PENDING).astype(np.int8)
+
+    def save() -> None:
+        if ((same := states == SAME) != known).any():
+            save_verified(folder, lease, source, inputs[same], checksums[same])
+
+    def count_and_example(state: int) -> tuple[int, object]:
+        return int((states == state).sum()), source.ids[int(inputs[np.argmax(states == state)])].as_py()
+
+    try:
+        compare(source, inputs, checksums, states, probes, progress)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            save()
+        raise
+    if (changed := states == CHANGED).any():
+        count, example = count_and_example(CHANGED)
+        if not redo_changed:
+            raise InputError(
+                f"{count:,} of the inputs changed after their results were written, such as {example!r}. "
+                "Pass --redo-changed to replace those results, or name a new output folder"
+            )
+        logger.warning("Replacing the results of %d inputs that have changed, such as %r.", count, example)
+    if (states == UNREADABLE).any():
+        logger.warning(
+            "Keeping the results of %d inputs that cannot be read now, such as %r.", *count_and_example(UNREADABLE)
+        )
+    retry(f"write to {folder}", save)
+    return np.asarray(changed)
 
 
 def _keep_only(parts: dict[Place, Contents], keep: np.ndarray, lease: Lease) -> None:

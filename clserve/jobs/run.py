@@ -4,6 +4,7 @@ import contextlib
 import errno
 import logging
 import time
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.manifest import read_manifest
 from clserve.jobs.output.writing import Writer
 from clserve.jobs.places import Place, locate, reason
+from clserve.jobs.places.outages import retry
 from clserve.jobs.plan import Plan, make_plan
 from clserve.jobs.progress import show_progress
 from clserve.jobs.resuming import resume
@@ -42,17 +44,17 @@ def run_job(spec: JobSpec, *, progress: bool = False) -> JobSummary:
         raise InputError(f"expected a JobSpec, got {type(spec).__name__}. For a file, use JobSpec.from_file(path)")
     folder = locate(spec.output)
     try:
-        read_manifest(folder)  # first, since listing the inputs can take minutes
+        retry(f"read {folder}", partial(read_manifest, folder))  # first, since listing the inputs can take minutes
     except OSError as error:
         raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
-    model = load_model(spec.model, spec.model_layout)
-    source = open_source(spec, list(model.op._inputs))
-    plan = make_plan(spec, model, source)
+    model = retry("read the model", partial(load_model, spec.model, spec.model_layout))
+    source = retry("read the input", partial(open_source, spec, list(model.op._inputs)))
+    plan = retry("read the input", partial(make_plan, spec, model, source))
     try:
         with contextlib.ExitStack() as held:
             lease = _take(folder)
             held.callback(lease.release)
-            job = _resumed(spec, source, plan, folder, lease)
+            job = retry(f"read {folder}", partial(_resumed, spec, source, plan, folder, lease, progress))
             _finish(spec, job, progress)
     except OSError as error:
         advice = "What it holds is safe, and the same command goes on from there"
@@ -69,12 +71,16 @@ def _take(folder: Place) -> Lease:
         raise InputError(f"cannot write to the output {folder}: {reason(error)}. Name another folder") from error
 
 
-def _resumed(spec: JobSpec, source: Source, plan: Plan, folder: Place, lease: Lease) -> Job:
-    manifest, missing = resume(folder, lease, plan.manifest, source, spec.redo_changed)
+def _resumed(spec: JobSpec, source: Source, plan: Plan, folder: Place, lease: Lease, progress: bool) -> Job:
+    probes = source.probes(plan.sample)
+    manifest, missing = resume(
+        folder, lease, plan.manifest, source, probes, redo_changed=spec.redo_changed, progress=progress
+    )
     failures = Failures(folder, source, missing, spec.max_failed)
     untried = np.setdiff1d(missing, failures.earlier, assume_unique=True)
     return Job(
         source,
+        probes,
         plan,
         manifest.columns,
         Writer(folder, manifest.job, plan.columns, plan.pictures),
@@ -97,7 +103,7 @@ def _finish(spec: JobSpec, job: Job, progress: bool) -> None:
         with contextlib.suppress(Exception):
             job.failures.save(job.lease)
         raise
-    job.failures.save(job.lease)
+    retry(f"write to {job.writer.folder}", partial(job.failures.save, job.lease))
     if not job.tally.succeeded:
         raise job.failures.verdict("which is all of them")
 
@@ -108,7 +114,11 @@ def _work(spec: JobSpec, job: Job, progress: bool) -> None:
         from clserve.jobs.pipeline import Pipeline  # these import Ray
         from clserve.jobs.sites import Sites
 
-        pipeline = Pipeline(job, Sites(job.source.file_of(job.plan.sample), job.lease.owner, spec.readers))
+        sites = retry(
+            "read the input", partial(Sites, job.source.file_of(job.plan.sample), job.lease.owner, spec.readers)
+        )
+        pipeline = Pipeline(job, sites)
+        held.callback(pipeline.close)
         pipeline.start_reading()  # while the workers start
         pool = Pool(**spec._pool_arguments)
         held.callback(pool.close, wait=False)

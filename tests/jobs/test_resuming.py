@@ -15,6 +15,7 @@ import clserve
 from clserve import InputError, JobSpec, ops
 from clserve.jobs import pipeline
 from clserve.jobs.sources import files
+from clserve.jobs.sources.source import checksum
 from tests.jobs.samples import COPY, assert_results, chw, failures, photos, pixels, results, snapshot, write
 
 pytestmark = pytest.mark.slow
@@ -87,6 +88,50 @@ def test_copied_inputs_are_not_changed_ones_but_other_inputs_are_refused(run, fo
     with pytest.raises(InputError, match="holds results for"):
         run(COPY, write(tmp_path / "other", photos(2, start=50)))
     assert_results(results(out), chw(photos(6)))
+
+
+@pytest.fixture
+def compared(monkeypatch):
+    """The checksums that the driver works out."""
+    sums = []
+    monkeypatch.setattr("clserve.jobs.comparing.checksum", lambda stored: sums.append(checksum(stored)) or sums[-1])
+    return sums
+
+
+def test_touched_inputs_are_compared_once_and_a_later_change_is_still_caught(run, folder, out, compared):
+    run(COPY, folder)
+    for names, total in [(photos(4), 4), ({}, 4), (photos(2, start=3), 6), ({}, 6)]:
+        for name in names:
+            os.utime(folder / name, (total, total))
+        assert (counts(run(COPY, folder)), len(compared)) == ((0, 6, 0), total)
+    assert_results(results(out), chw(photos(6)))
+    (out / "_verified").write_bytes(b"damaged")
+    assert (counts(run(COPY, folder)), len(compared)) == ((0, 6, 0), 11)
+    with pytest.raises(InputError, match=r"1 of the inputs changed .* such as '0001.png'"):
+        run(COPY, write(folder, {"0001.png": pixels(99)}))
+
+
+def test_a_comparison_shows_its_progress_and_is_resumed_after_an_interrupt(run, tmp_path, out, monkeypatch, capsys):
+    table = pa.table({"x": np.arange(300.0).reshape(-1, 1, 1, 1).tolist()})
+    pq.write_table(table, file := tmp_path / "x.parquet", row_group_size=10)
+    run(COPY, file)
+    os.utime(file, (1, 1))
+
+    def interrupt_at_the_last(stored):
+        if stored.item() == 299:
+            raise KeyboardInterrupt
+        return checksum(stored)
+
+    monkeypatch.setattr("clserve.jobs.comparing.checksum", interrupt_at_the_last)
+    spec = JobSpec(model=COPY, input=file, output=out)
+    with pytest.raises(KeyboardInterrupt):
+        clserve.run_job(spec, progress=True)
+    assert " of 300" in capsys.readouterr().err
+    seen = []
+    monkeypatch.setattr(
+        "clserve.jobs.comparing.checksum", lambda stored: seen.append(stored.item()) or checksum(stored)
+    )
+    assert (clserve.run_job(spec).already_done, seen) == (300, [299])
 
 
 def test_rows_added_to_a_table_are_picked_up_and_shifted_ones_are_noticed(run, tmp_path, out):

@@ -21,6 +21,7 @@ from typing import Any, Self
 from clserve.errors import Error
 from clserve.jobs.output import RUNS
 from clserve.jobs.places import Place
+from clserve.jobs.places.outages import is_transient, retry
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ class Lease:
             time.sleep(random.SystemRandom().uniform(0, 0.5 * attempt))  # two that started together now do not
             lease = cls(output)
             try:
-                if (found := lease._contend()) is None:
+                # Each try watches the others anew, since an outage stops their heartbeats too.
+                if (found := retry(f"write to {output}", lease._contend)) is None:
                     return lease
                 rival = found or rival
             except BaseException:
@@ -65,8 +67,17 @@ class Lease:
             raise Error(f"this job has lost {self._output}: it was removed, or taken over while this job stood still")
 
     def commit(self, staged: Place, target: Place) -> None:
+        """Safe to repeat after an outage."""
         self.check()
-        staged.move(target)
+        try:
+            staged.move(target)
+        except OSError as error:
+            # It may have been moved by a try whose answer was lost. Only a run that takes over also removes it.
+            if is_transient(error) or staged.kind():
+                raise
+            self.check()
+            if not target.kind():
+                raise
 
     def publish(self, target: Place, content: bytes | memoryview) -> None:
         staged = self.stage()
@@ -89,7 +100,8 @@ class Lease:
             self.owner.write(json.dumps(me | {"born": _birth(os.getpid())}).encode())
         except FileNotFoundError:
             return {}
-        self._heart.start()
+        if not self._heart.is_alive():
+            self._heart.start()
         runs = self.folder.parent
         others = [runs / name for name in runs.names() if name.startswith(RUN_PREFIX) and name != self.folder.name]
         if rival := _first_alive(others):

@@ -1,6 +1,7 @@
 """The Parquet files of the output. Each says in its footer what its rows were computed from."""
 
 import base64
+import io
 import zlib
 from typing import NamedTuple
 
@@ -9,10 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clserve.jobs.arrow import numbers
+from clserve.jobs.footers import column_chunks
 from clserve.jobs.places import Place
 
 LEDGER = np.dtype([("stamp", "<u8"), ("checksum", "<u4")])  # an entry for each row
-_JOB_KEY, _LEDGER_KEY = b"clserve.job", b"clserve.ledger"
+_JOB_KEY, _LEDGER_KEY, _FOOTER_KEY = b"clserve.job", b"clserve.ledger", b"clserve.footer"
+_BLANK_CHECKSUM = b"crc32:--------"  # what the footer holds in place of its checksum while that is worked out
+_TAIL = 8  # bytes after the footer: its length, and "PAR1"
 
 
 class Contents(NamedTuple):
@@ -27,18 +31,40 @@ def encode_part(table: pa.Table, job: str, ledger: np.ndarray) -> memoryview:
     options = {"use_dictionary": False, "write_statistics": ["id"], "write_page_checksum": True}
     with pq.ParquetWriter(sink, table.schema, **options) as writer:
         writer.write_table(table)
-        writer.add_key_value_metadata({_JOB_KEY: job, _LEDGER_KEY: base64.b64encode(zlib.compress(ledger.tobytes()))})
-    return memoryview(sink.getvalue())
+        packed = base64.b64encode(zlib.compress(ledger.tobytes()))
+        writer.add_key_value_metadata({_JOB_KEY: job, _LEDGER_KEY: packed, _FOOTER_KEY: _BLANK_CHECKSUM})
+    content = bytearray(sink.getvalue())
+    footer = content[-_TAIL - int.from_bytes(content[-_TAIL:][:4], "little") : -_TAIL]
+    at = content.rindex(_BLANK_CHECKSUM)
+    content[at : at + len(_BLANK_CHECKSUM)] = _footer_checksum(footer)
+    return memoryview(content)
+
+
+def _footer_checksum(footer: bytes | bytearray) -> bytes:
+    return b"crc32:%08x" % zlib.crc32(footer)
 
 
 def read_contents(part: Place) -> Contents:
     """Reads the ids and the footer, and none of the results."""
     with part.open() as opened, pq.ParquetFile(opened, page_checksum_verification=True) as parquet:
         notes = parquet.metadata.metadata or {}
-        if _JOB_KEY not in notes:
+        if _JOB_KEY not in notes and _LEDGER_KEY not in notes:
             return Contents(None, None, np.empty(0, LEDGER))
-        ledger = np.frombuffer(zlib.decompress(base64.b64decode(notes[_LEDGER_KEY])), LEDGER)
-        return Contents(notes[_JOB_KEY].decode(), parquet.read(["id"], use_threads=False).column(0), ledger)
+        if written := notes.get(_FOOTER_KEY):  # the first release wrote none
+            opened.seek(-_TAIL - parquet.metadata.serialized_size, io.SEEK_END)
+            if _footer_checksum(opened.read()[:-_TAIL].replace(written, _BLANK_CHECKSUM)) != written:
+                raise ValueError("its footer does not match its checksum")
+        if not {_JOB_KEY, _LEDGER_KEY} <= notes.keys() or "id" not in parquet.schema_arrow.names:
+            raise ValueError("its footer is incomplete")
+        list(column_chunks(opened, parquet, parquet.schema_arrow.names))
+        try:
+            ledger = np.frombuffer(zlib.decompress(base64.b64decode(notes[_LEDGER_KEY])), LEDGER)
+        except zlib.error as error:
+            raise ValueError(f"its ledger is damaged: {error}") from error
+        ids = parquet.read(["id"], use_threads=False).column(0)
+        if not len(ids) == len(ledger) == parquet.metadata.num_rows or ids.null_count:
+            raise ValueError("its ids do not match its ledger")
+        return Contents(notes[_JOB_KEY].decode(), ids, ledger)
 
 
 def encode_rows_of(part: Place, keep: np.ndarray) -> memoryview:

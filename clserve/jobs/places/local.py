@@ -4,12 +4,16 @@ import errno
 import os
 import shutil
 import stat
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, Self
 
+from clserve.jobs.places.outages import is_transient
 from clserve.jobs.places.place import Place, is_hidden, stamp_of
+
+_SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
 
 
 class LocalPlace(Place):
@@ -26,6 +30,16 @@ class LocalPlace(Place):
 
     def stamp(self) -> int:
         return _stamp(self.path)
+
+    def fingerprint(self) -> int:
+        """Samples of the content stand in for the time of the last change, since tools restore the other time."""
+        with self.open() as file:
+            found, crc = os.fstat(file.fileno()), 0
+            last = max(found.st_size - _SAMPLE_BYTES, 0)
+            for offset in sorted({last * number // (_SAMPLES - 1) for number in range(_SAMPLES)}):
+                file.seek(offset)
+                crc = zlib.crc32(file.read(_SAMPLE_BYTES), crc)
+        return stamp_of(found.st_ino, found.st_size, found.st_mtime_ns, crc)
 
     def names(self) -> list[str]:
         try:
@@ -69,7 +83,9 @@ class LocalPlace(Place):
 def _stamp(path: str) -> int:
     try:
         found = os.stat(path)  # noqa: PTH116  (a Path for each of a million files would double the time)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if is_transient(error):
+            raise
         return 0
     # Tools restore the time of modification, but none can set that of the last change.
     return stamp_of(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
@@ -93,5 +109,7 @@ def _walk(folder: str, prefix: str, depth: float, above: tuple[object, ...]) -> 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # a link that leads nowhere is an input that cannot be read
-        return False
+    except OSError as error:
+        if is_transient(error):
+            raise
+        return False  # a link that leads nowhere is an input that cannot be read

@@ -33,7 +33,11 @@ class Place(ABC):
 
     @abstractmethod
     def stamp(self) -> int:
-        """64 bits that change when the file may have. 0 if there is no file."""
+        """64 bits that change when the file may have. 0 if it is missing or forbidden, but never for an outage."""
+
+    def fingerprint(self) -> int | None:
+        """Like a stamp, but new permissions, owners and links leave it alone. None if they leave the stamp alone."""
+        return None
 
     @abstractmethod
     def names(self) -> list[str]:

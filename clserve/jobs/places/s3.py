@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,17 +13,21 @@ from urllib.parse import parse_qsl
 from pyarrow import fs
 
 from clserve.errors import InputError
+from clserve.jobs.places.outages import is_transient
 from clserve.jobs.places.place import Place, is_hidden, stamp_of
 
-_OPTIONS = ("anonymous", "endpoint_override", "region", "scheme")
+_OPTIONS = ("anonymous", "endpoint_override", "force_virtual_addressing", "region", "scheme")
+_SWITCHES = ("anonymous", "force_virtual_addressing")
+_CHECKSUMS = "AWS_REQUEST_CHECKSUM_CALCULATION"
 _CREDENTIALS = {
     "access_key": "AWS_ACCESS_KEY_ID",
     "secret_key": "AWS_SECRET_ACCESS_KEY",
     "session_token": "AWS_SESSION_TOKEN",
 }
-_ATTEMPTS = 5
+_ATTEMPTS = 2  # Ctrl-C cannot end the SDK's own waits, so the job does the waiting
 _CONNECT_SECONDS = 10
 _SILENT_SECONDS = 60
+_connecting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ class S3Place(Place):
 
     @property
     def _store(self) -> Any:
-        return _connect(self.options)
+        with _connecting:
+            return _connect(self.options)
 
     def kind(self) -> Literal["file", "folder"] | None:
         found = self._store.get_file_info(self.path).type
@@ -51,7 +57,9 @@ class S3Place(Place):
     def stamp(self) -> int:
         try:
             return _stamp(self._store.get_file_info(self.path))
-        except ValueError:  # not a possible key
+        except (OSError, ValueError) as error:  # forbidden, or not a possible key
+            if is_transient(error):
+                raise
             return 0
 
     def names(self) -> list[str]:
@@ -102,7 +110,7 @@ def locate_in_s3(location: str) -> S3Place:
     options: dict[str, Any] = dict(parse_qsl("".join(query)))
     if unknown := options.keys() - set(_OPTIONS):
         raise InputError(f"s3://{path} has the unknown option {min(unknown)!r}. Choose from: {', '.join(_OPTIONS)}")
-    options["anonymous"] = options.get("anonymous", "").lower() in ("1", "true", "yes")
+    options |= {switch: options.get(switch, "").lower() in ("1", "true", "yes") for switch in _SWITCHES}
     return S3Place(path.rstrip("/"), tuple(sorted(_completed(options, bucket).items())))
 
 
@@ -112,12 +120,15 @@ def _completed(options: dict[str, Any], bucket: str) -> dict[str, Any]:
     settings = {
         "endpoint_override": get("AWS_ENDPOINT_URL_S3") or get("AWS_ENDPOINT_URL"),
         "region": get("AWS_REGION") or get("AWS_DEFAULT_REGION"),
+        _CHECKSUMS: get(_CHECKSUMS),
     }
     if not options["anonymous"] and get("AWS_ACCESS_KEY_ID") and get("AWS_SECRET_ACCESS_KEY"):
         settings |= {option: get(variable) for option, variable in _CREDENTIALS.items()}
     completed = {option: value for option, value in settings.items() if value} | options
     if "endpoint_override" in completed:
         completed.setdefault("region", "us-east-1")  # else the SDK asks the cloud's metadata service
+        if ".amazonaws.com" not in completed["endpoint_override"]:
+            completed.setdefault(_CHECKSUMS, "when_required")  # many other stores reject a checksum in a trailer
     elif "region" not in options:
         with suppress(OSError):  # the first request then says what is wrong
             completed["region"] = fs.resolve_s3_region(bucket)
@@ -126,13 +137,22 @@ def _completed(options: dict[str, Any], bucket: str) -> dict[str, Any]:
 
 @functools.cache
 def _connect(options: tuple[tuple[str, Any], ...]) -> Any:
-    return fs.S3FileSystem(
-        **dict(options),
-        allow_delayed_open=True,  # a small file is then one request, and no upload is left open by a crash
-        connect_timeout=_CONNECT_SECONDS,
-        request_timeout=_SILENT_SECONDS,
-        retry_strategy=fs.AwsStandardS3RetryStrategy(_ATTEMPTS),
-    )
+    arguments, before = dict(options), os.environ.get(_CHECKSUMS)
+    if checksums := arguments.pop(_CHECKSUMS, None):
+        os.environ[_CHECKSUMS] = checksums  # Arrow has no argument for it. The SDK reads it for each new client.
+    try:
+        return fs.S3FileSystem(
+            **arguments,
+            allow_delayed_open=True,  # a small file is then one request, and no upload is left open by a crash
+            connect_timeout=_CONNECT_SECONDS,
+            request_timeout=_SILENT_SECONDS,
+            retry_strategy=fs.AwsStandardS3RetryStrategy(_ATTEMPTS),
+        )
+    finally:
+        if before is None:
+            os.environ.pop(_CHECKSUMS, None)
+        else:
+            os.environ[_CHECKSUMS] = before
 
 
 def _stamp(found: Any) -> int:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from clserve.errors import InputError
-from clserve.jobs.places import Place, reason
+from clserve.jobs.places import Place
+from clserve.jobs.sources.access import read_failure
 from clserve.jobs.sources.source import Portion, Source
 
 if TYPE_CHECKING:
@@ -67,4 +67,4 @@ def _read(file: Place) -> bytes | Exception:
     try:
         return file.read()
     except (OSError, ValueError, MemoryError) as error:
-        return InputError(f"cannot be read: {reason(error)}")
+        return read_failure(file, error)

@@ -1,6 +1,7 @@
 """Finds the files that INPUT stands for: those of a folder, a glob or a list."""
 
 import fnmatch
+import itertools
 import json
 import logging
 import math
@@ -9,12 +10,12 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 from clserve.errors import InputError
 from clserve.jobs.output import MANIFEST
 from clserve.jobs.places import LocalPlace, Place, is_uri, locate
+from clserve.jobs.places.outages import map_with_retries
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ _KINDS |= {f".{suffix}": "image" for suffix in _IMAGES.split()}
 _LISTS = (".txt", ".lst", ".list")
 _EXPECTED = "images, .npy files or Parquet files"
 _WILDCARD = re.compile(r"[*?[]")
-_STAMPS_AT_ONCE = 4096
+_STAMPS_AT_ONCE = 4096  # on a disk, where a thread's turn for each would take longer than it does
 
 
 class Listing(NamedTuple):
@@ -131,17 +132,16 @@ def _listed(entries: Sequence[str], title: str, folders: Sequence[Place]) -> Lis
     folder = next((folder for folder in folders if any((folder / name).stamp() for name in names[:20])), folders[0])
     stamps = _stamps(folder, names)
     if not any(stamp and (folder / name).kind() == "file" for name, stamp in stamps.items()):
-        if (first := folder / names[0]).kind():
+        if (first := folder / names[0]).kind():  # which raises if it is forbidden
             raise InputError(f"the input lists folders, such as {first}. Name one folder, or a quoted glob with **")
         raise InputError(f"the input lists no file that exists. The first would be {first}")
     return Listing(_commonest_kind(names) or "image", title, folder, stamps)
 
 
 def _stamps(folder: Place, names: list[str]) -> dict[str, int]:
-    stamps: dict[str, int] = {}
-    with ThreadPoolExecutor(folder.threads) as threads:
-        each = threads.map if folder.threads > 1 else map
-        for start in range(0, len(names), _STAMPS_AT_ONCE):
-            some = names[start : start + _STAMPS_AT_ONCE]
-            stamps.update(zip(some, each(lambda name: (folder / name).stamp(), some), strict=True))
-    return stamps
+    def stamps_from(start: int) -> list[int]:
+        return [(folder / name).stamp() for name in names[start : start + step]]
+
+    step = _STAMPS_AT_ONCE if folder.threads == 1 else 1
+    stamps = map_with_retries("list the input", stamps_from, range(0, len(names), step), folder.threads)
+    return dict(zip(names, itertools.chain.from_iterable(stamps), strict=True))

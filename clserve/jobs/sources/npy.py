@@ -2,7 +2,6 @@
 
 import functools
 import io
-import itertools
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -13,7 +12,10 @@ import numpy as np
 
 from clserve.errors import InputError
 from clserve.jobs.places import LocalPlace, Place, reason
-from clserve.jobs.sources.source import Portion, Source, check_unchanged
+from clserve.jobs.sources.access import TableFile, read_failure
+from clserve.jobs.sources.source import Portion, Source, consecutive
+
+_CHUNK_BYTES = 4 << 20
 
 
 class Header(NamedTuple):
@@ -21,6 +23,10 @@ class Header(NamedTuple):
     fortran: bool
     dtype: np.dtype
     start: int
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
 def read_header(file: BinaryIO) -> Header:
@@ -48,20 +54,24 @@ def parse_npy(content: bytes) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class NpyRows(Source):
-    file: Place
+    file: TableFile
     header: Header
 
     def portion(self, inputs: np.ndarray) -> Portion:
-        return functools.partial(_read_rows, self.file, int(self.stamps[0]), self.header, inputs.tolist())
+        return functools.partial(_read_rows, self.file, self.header, inputs)
 
     def file_of(self, number: int) -> Place:
-        return self.file
+        return self.file.place
+
+    def cuts(self, inputs: np.ndarray) -> np.ndarray:
+        rows = max(_CHUNK_BYTES // max(self.header.row_bytes, 1), 1)
+        return np.arange(rows, len(inputs), rows)
 
 
 def open_npy(file: Place) -> NpyRows:
     from clserve.jobs.arrow import numbers
 
-    stamp = file.stamp()
+    table = TableFile.of(file, file.stamp())
     try:
         with file.open() as opened:
             header = read_header(opened)
@@ -72,29 +82,26 @@ def open_npy(file: Place) -> NpyRows:
     except InputError as error:
         raise InputError(f"{file}: {error}") from error.__cause__
     rows = header.shape[0]
-    return NpyRows("arrays", str(file), numbers(np.arange(rows)), np.broadcast_to(np.uint64(stamp), rows), file, header)
+    stamps = np.broadcast_to(np.uint64(table.stamp), rows)
+    return NpyRows("arrays", str(file), numbers(np.arange(rows)), stamps, table, header)
 
 
-def _read_rows(
-    file: Place, stamp: int, header: Header, rows: list[int]
-) -> Generator[np.ndarray | Exception, None, None]:
+def _read_rows(file: TableFile, header: Header, rows: np.ndarray) -> Generator[np.ndarray | Exception, None, None]:
     # Neighbours are read together, since each read from a store is a request.
-    for _, pairs in itertools.groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
-        run = [row for _, row in pairs]
+    for first, count in consecutive(rows):
         try:
-            block = _read_block(file, header, run[0], len(run))
-            check_unchanged(file, stamp)
+            block = _read_block(file.place, header, first, count)
+            file.check_unchanged()
         except (OSError, ValueError) as error:
-            yield from [InputError(f"cannot be read: {reason(error)}")] * len(run)
+            yield from [read_failure(file.place, error)] * count
         else:
-            yield from (block[row, ...] for row in range(len(run)))
+            yield from (block[row, ...] for row in range(count))
 
 
 def _read_block(file: Place, header: Header, first: int, count: int) -> np.ndarray:
     if header.fortran:
         whole = np.memmap(file.path, header.dtype, "r", header.start, header.shape, order="F")
         return np.array(whole[first : first + count], order="C")
-    row_bytes = math.prod(header.shape[1:]) * header.dtype.itemsize
     with file.open() as opened:
-        opened.seek(header.start + first * row_bytes)
-        return np.frombuffer(opened.read(count * row_bytes), header.dtype).reshape(count, *header.shape[1:])
+        opened.seek(header.start + first * header.row_bytes)
+        return np.frombuffer(opened.read(count * header.row_bytes), header.dtype).reshape(count, *header.shape[1:])

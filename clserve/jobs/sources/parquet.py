@@ -1,8 +1,9 @@
 """Inputs that are the rows of Parquet files."""
 
 import functools
+import itertools
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,14 +14,19 @@ import pyarrow.parquet as pq
 
 from clserve.errors import InputError
 from clserve.jobs.arrow import numbers
+from clserve.jobs.footers import PARQUET_ERRORS, column_chunks, group_rows
 from clserve.jobs.places import Place, reason
+from clserve.jobs.places.outages import map_with_retries
+from clserve.jobs.sources.access import TableFile, guarded
 from clserve.jobs.sources.cells import content_of
-from clserve.jobs.sources.row_groups import RowGroup, read_rows
+from clserve.jobs.sources.row_groups import PrefetchedRows, RowGroup, Runs, read_pieces, read_rows
 from clserve.jobs.sources.source import Portion, Source
 from clserve.specs.problems import suggestion
 
 if TYPE_CHECKING:
     from clserve.jobs.sources.listing import Listing
+
+_SMALL_GROUP_BYTES = 16 << 20  # which cost little to read again
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,64 +36,110 @@ class ParquetRows(Source):
     starts: np.ndarray  # the number of each group's first row
 
     def portion(self, inputs: np.ndarray) -> Portion:
-        homes = np.searchsorted(self.starts, inputs, "right") - 1
-        cuts = np.flatnonzero(np.diff(homes)) + 1
-        runs = zip(np.split(inputs - self.starts[homes], cuts), homes[[0, *cuts]], strict=True)
-        return functools.partial(read_rows, self.columns, [(self.groups[home], rows.tolist()) for rows, home in runs])
+        return functools.partial(read_rows, self.columns, self._runs(inputs))
 
     def file_of(self, number: int) -> Place:
-        return self.groups[np.searchsorted(self.starts, number, "right") - 1].file
+        return self._group_of(number).file.place
+
+    def cuts(self, inputs: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(np.diff(np.searchsorted(self.starts, inputs, "right"))) + 1
+
+    def is_sequential(self, number: int, inputs_at_once: int) -> bool:
+        group = self._group_of(number)
+        return group.rows > inputs_at_once and group.nbytes > _SMALL_GROUP_BYTES
+
+    def prefetch(
+        self, inputs: np.ndarray, most_bytes: int, probes: Sequence[Place], stop: threading.Event
+    ) -> PrefetchedRows:
+        pieces = guarded(functools.partial(read_pieces, tuple(self.columns.values()), self._runs(inputs)), probes)
+        return PrefetchedRows.take(
+            self.columns, inputs, itertools.takewhile(lambda _: not stop.is_set(), pieces), most_bytes
+        )
+
+    def _group_of(self, number: int) -> RowGroup:
+        return self.groups[np.searchsorted(self.starts, number, "right") - 1]
+
+    def _runs(self, inputs: np.ndarray) -> Runs:
+        runs = np.split(inputs, self.cuts(inputs)) if len(inputs) else []
+        homes = np.searchsorted(self.starts, [run[0] for run in runs], "right") - 1
+        return [(self.groups[home], run - self.starts[home]) for run, home in zip(runs, homes, strict=True)]
 
 
 class _Table(NamedTuple):
     file: Place
     stamp: int
     schema: pa.Schema
-    group_rows: list[int]
+    groups: list[RowGroup]  # that have rows
     ids: pa.ChunkedArray | None
 
 
 def open_parquet(
     listing: "Listing", given: Sequence[str] | None, id_column: str | None, model_inputs: Sequence[str]
 ) -> ParquetRows:
-    def survey(name: str) -> _Table:
-        return _survey(listing.folder / name, listing.stamps[name], id_column)
+    def survey(name: str, columns: Sequence[str] = (), id_column: str | None = None) -> _Table:
+        return _survey(listing.folder / name, listing.stamps[name], columns, id_column)
 
     origin = str(listing.folder / next(iter(listing.stamps))) if listing.alone else listing.origin
-    with ThreadPoolExecutor(listing.folder.threads) as threads:
-        tables = list(threads.map(survey, sorted(listing.stamps)))
-    tables = [table for table in tables if any(table.group_rows)]  # pandas gives an empty table's columns no types
-    if not tables:
+    names = sorted(listing.stamps)
+    # pandas gives an empty table's columns no types.
+    if (first := next((table for table in map(survey, names) if table.groups), None)) is None:
         raise InputError(f"the input {origin} has no rows")
-    columns = _choose_columns(tables[0], given, id_column, model_inputs or [""])
+    if id_column is not None:
+        _check_has(first, id_column)
+    columns = _choose_columns(first, given, id_column, model_inputs or [""])
+    in_full = functools.partial(survey, columns=list(columns.values()), id_column=id_column)
+    tables = [one for one in map_with_retries("read the input", in_full, names, listing.folder.threads) if one.groups]
     contents = {_content(table, column) for table in tables for column in columns.values()}
     if "images" in contents and (len(contents) > 1 or len(columns) > 1):
         raise InputError(f"encoded images can be a model's only input, in every file. Got {list(columns.values())}")
-    sizes = [rows for table in tables for rows in table.group_rows]
+    groups = [group for table in tables for group in table.groups]
+    _check_any_is_readable(groups, tuple(columns.values()))
+    sizes = [group.rows for group in groups]
     return ParquetRows(
         holds="images" if "images" in contents else "arrays",
         origin=origin,
         ids=numbers(np.arange(sum(sizes))) if id_column is None else _ids(tables, id_column),
         stamps=_stamps(tables, numbered=id_column is None),
         columns=columns,
-        groups=[RowGroup(table.file, table.stamp, group) for table in tables for group in range(len(table.group_rows))],
+        groups=groups,
         starts=np.cumsum([0, *sizes])[:-1],
     )
 
 
-def _survey(file: Place, stamp: int, id_column: str | None) -> _Table:
+def _survey(file: Place, stamp: int, columns: Sequence[str], id_column: str | None) -> _Table:
     try:
-        with file.open() as opened, pq.ParquetFile(opened) as parquet:
-            rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
-            table = _Table(file, stamp, parquet.schema_arrow, rows, None)
-            if id_column is None or not any(rows):
+        pinned = TableFile.of(file, stamp)
+        with file.open() as opened, pq.ParquetFile(opened, page_checksum_verification=True) as parquet:
+            sizes = group_rows(parquet)
+            chunks = column_chunks(opened, parquet, columns if id_column is None else [*columns, id_column])
+            groups = [RowGroup.of(pinned, n, *group) for n, group in enumerate(zip(sizes, chunks, strict=True))]
+            table = _Table(file, stamp, parquet.schema_arrow, [group for group in groups if group.rows], None)
+            if id_column is None or not table.groups:
                 return table
             _check_has(table, id_column)
-            return table._replace(ids=parquet.read([id_column], use_threads=False).column(0))
-    except (pa.ArrowException, OSError) as error:
+            ids = parquet.read([id_column], use_threads=False).column(0)
+            if len(ids) != sum(sizes):
+                raise ValueError(f"it has {len(ids):,} ids for {sum(sizes):,} rows")
+            ids.validate(full=True)
+            return table._replace(ids=ids)
+    except InputError:
+        raise
+    except PARQUET_ERRORS as error:
         # Its rows are unknown, so they could not be listed as failed.
-        why = reason(error).rstrip(".")
-        raise InputError(f"{file} cannot be read as Parquet: {why}. Mend it, or leave it out") from error
+        raise _refusal(file, error) from error
+
+
+def _refusal(file: Place, error: BaseException) -> InputError:
+    return InputError(f"{file} cannot be read as Parquet: {reason(error).rstrip('.')}. Mend it, or leave it out")
+
+
+def _check_any_is_readable(groups: list[RowGroup], columns: tuple[str, ...]) -> None:
+    """Some damage to a footer shows only when a page is read."""
+    for group in groups:
+        (piece,) = read_pieces(columns, [(group, np.array([0]))])
+        if not isinstance(piece, Exception):
+            return
+    raise _refusal(group.file.place, piece)
 
 
 def _check_has(table: _Table, column: str) -> None:
@@ -112,15 +164,20 @@ def _choose_columns(
         usable = [field for field in table.schema if field.name != id_column and content_of(field.type)]
         given = [field.name for field in usable if not pa.types.is_primitive(field.type)]
     if given is None or len(given) != len(inputs):
-        wanted = "the column" if len(inputs) == 1 else f"a column for each of {list(inputs)}, in that order,"
+        wanted = "the column" if len(inputs) == 1 else f"a column for each of {list(inputs)}, by name or in that order,"
         raise InputError(
             f"name {wanted} to run the model on with --input-column. {table.file} has {table.schema.names}"
         )
-    return dict(zip(inputs, given, strict=True))
+    # A column that is named as an input goes to that one. The other columns go to the other inputs, in order.
+    others = [column for name, column in zip(inputs, given, strict=True) if column != name]
+    for name, column in zip(inputs, given, strict=True):
+        if name != column and name in others:
+            others.remove(name)
+    return {name: name if name in given else others.pop(0) for name in inputs}
 
 
 def _stamps(tables: list[_Table], numbered: bool) -> np.ndarray:
-    counts = [sum(table.group_rows) for table in tables]
+    counts = [sum(group.rows for group in table.groups) for table in tables]
     stamps = np.array([table.stamp for table in tables], np.uint64)
     # Row numbers shift when an earlier file grows, and so are part of the stamp.
     return np.repeat(stamps + np.cumsum([0, *counts], dtype=np.uint64)[:-1] * numbered, counts)

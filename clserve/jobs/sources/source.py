@@ -1,14 +1,14 @@
 """What a job knows of its inputs before it reads any."""
 
+import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from clserve.errors import InputError
 from clserve.jobs.places import Place
 
 if TYPE_CHECKING:
@@ -16,8 +16,23 @@ if TYPE_CHECKING:
 
 # One input as it is stored: a file's bytes, a row, or a row of each of several columns.
 Stored = bytes | np.ndarray | dict[str, np.ndarray]
-# Reads some inputs, on any node. An exception takes the place of one that cannot be read.
+# Reads some inputs, on any node. An exception takes the place of one that cannot be read, but `Outage` is raised.
 Portion = Callable[[], Generator[Stored | Exception, None, None]]
+
+_INPUTS_IN_A_CHUNK = 64
+_PROBES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetched(ABC):
+    """Inputs that the driver has read, for readers to decode."""
+
+    inputs: np.ndarray
+    nbytes: int
+
+    @abstractmethod
+    def portion(self, inputs: np.ndarray) -> Portion:
+        """Some of them, in their order."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +58,25 @@ class Source(ABC):
     @abstractmethod
     def file_of(self, number: int) -> Place: ...
 
+    def probes(self, readable: int) -> list[Place]:
+        """A few files, of which one can be read unless the storage as a whole is failing."""
+        spread = np.linspace(0, len(self) - 1, _PROBES).astype(np.int64).tolist()
+        return list(dict.fromkeys(map(self.file_of, [readable, *spread])))
+
+    def cuts(self, inputs: np.ndarray) -> np.ndarray:
+        """Where to split rising inputs into chunks that threads can read side by side."""
+        return np.arange(_INPUTS_IN_A_CHUNK, len(inputs), _INPUTS_IN_A_CHUNK)
+
+    def is_sequential(self, number: int, inputs_at_once: int) -> bool:
+        """Whether readers that take so many inputs between them would each read all that comes before this one."""
+        return False
+
+    def prefetch(
+        self, inputs: np.ndarray, most_bytes: int, probes: Sequence[Place], stop: threading.Event
+    ) -> Prefetched:
+        """For sequential inputs, always on the same thread. It may read only the first of them."""
+        raise NotImplementedError
+
 
 def checksum(stored: Stored) -> int:
     """The CRC-32 of an input, which tells a changed one from one that was only copied or touched."""
@@ -54,7 +88,8 @@ def checksum(stored: Stored) -> int:
     return crc
 
 
-def check_unchanged(file: Place, stamp: int) -> None:
-    """Rows are found by position, so those of a rewritten table would get the wrong ids."""
-    if file.stamp() != stamp:
-        raise InputError(f"{file.name!r} changed or went away while the job ran")
+def consecutive(numbers: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The start and length of each run of consecutive numbers."""
+    for run in np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1):
+        if len(run):
+            yield int(run[0]), len(run)

@@ -2,11 +2,9 @@
 
 import tests.cluster.scenarios.nodes as nodes  # isort: split
 
-import contextlib
 import io
 import json
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -22,37 +20,10 @@ import clserve
 from clserve import Error, JobSpec, run_job
 from clserve.jobs.output import lease
 from clserve.jobs.places import locate
-from tests.cluster.workload import wait_until
+from tests.cluster.scenarios.s3_store import ENDPOINT, KEY, SECRET, get, put, start_server, store, wait_for
 from tests.jobs.samples import CONV, COPY, assert_results, chw, encoded, photos, pixels, results
 
-ENDPOINT, KEY, SECRET = "http://127.0.0.1:8333", "tester", "not-much-of-a-secret"
 HOME = Path(tempfile.mkdtemp())
-
-
-def start_server():
-    identity = {"name": "tester", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (HOME / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    flags = ["-ip=127.0.0.1", f"-dir={HOME}", "-s3", f"-s3.config={HOME / 's3.json'}", "-master.telemetry=false"]
-    flags += ["-master.volumeSizeLimitMB=16", "-volume.max=64", "-master.peers=none"]
-    return subprocess.Popen(["weed", "server", *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-
-
-def put(files):
-    for name, content in files.items():
-        with store.open_output_stream(f"data/{name}") as stream:
-            stream.write(content)
-
-
-def is_up():
-    assert server.poll() is None
-    with contextlib.suppress(OSError):
-        store.create_dir("data")
-        put({"first": b"x" * 5000})
-        return True
-
-
-def get(name):
-    return store.open_input_file(f"data/{name}").read()
 
 
 def check_images_and_resuming():
@@ -107,11 +78,9 @@ def check_tables_and_written_images():
     assert_results(drawn, dict(enumerate(photos(5).values())))
 
 
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 server = start_server()
 ray.init(nodes.start_node(num_cpus=2).gcs_address)
 os.environ.update(AWS_ENDPOINT_URL=ENDPOINT, AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=SECRET)
-store = fs.S3FileSystem(endpoint_override=ENDPOINT, region="us-east-1", allow_bucket_creation=True)
-wait_until(is_up)
+wait_for(server)
 check_refusals(check_images_and_resuming())
 check_tables_and_written_images()
