@@ -182,6 +182,13 @@ COLUMNS = {
 }
 
 
+@pytest.fixture(params=["read by readers", "prefetched by the driver"])
+def either_way(request, monkeypatch):
+    if "prefetched" in request.param:
+        monkeypatch.setattr("clserve.jobs.sources.parquet.ParquetRows.is_sequential", lambda *_: True)
+
+
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("form", COLUMNS)
 def test_arrays_in_parquet(run, tmp_path, out, form):
     table = pa.table({"label": range(7), "data": COLUMNS[form]()})
@@ -193,6 +200,7 @@ def test_arrays_in_parquet(run, tmp_path, out, form):
     assert_results(results(out, "features"), dict(enumerate(CONV.reference(ROWS))), 1e-5)
 
 
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("as_struct", [False, True])
 def test_encoded_images_in_parquet(run, tmp_path, out, as_struct):
     images = photos(4)
@@ -230,6 +238,7 @@ def test_a_log_that_is_closed_does_not_stop_a_job(lent_pool, tmp_path, out, monk
     assert clserve.run_job(spec, progress=True).done == 2
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_model_with_two_inputs_takes_a_column_for_each(run, tmp_path, out, monkeypatch):
     model = saved(parse("(float[N, 2] a, float[N, 2] b) => (float[N, 2] y) { y = Sub(a, b) }"), tmp_path / "m.onnx")
     a = [[float(n), 0.5] for n in range(5000)]  # more than a reader decodes at once
