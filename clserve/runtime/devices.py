@@ -10,7 +10,8 @@ from clserve.errors import DeviceError, InputError
 
 NO_DRIVER_ADVICE = (
     "Install your GPU's OpenCL driver, or PoCL for the CPU: `pip install pocl-binary-distribution` on "
-    "x86-64 Linux, else `apt install pocl-opencl-icd` or `conda install -c conda-forge pocl`"
+    "x86-64 Linux, else `apt install pocl-opencl-icd` or `conda install -c conda-forge pocl` "
+    "(on macOS, `pocl pyopencl`)"
 )
 NO_GPU_ADVICE = (
     "A GPU needs its vendor's OpenCL driver and a file in /etc/OpenCL/vendors that names it "
