@@ -25,6 +25,10 @@ class DeviceError(Error):
     """No usable device, a kernel that it cannot build or run, or too little of its memory."""
 
 
+class TooLargeError(DeviceError):
+    """A batch that a sound device cannot hold. Trying it again does not help."""
+
+
 class ClusterError(Error):
     """Ray itself has failed, so no batch is to blame and none can run."""
 

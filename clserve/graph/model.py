@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from clserve.graph.tracer import Tracer
 from clserve.ops import Op
 from clserve.ops.base import Batch, Given, Specs, each
 from clserve.ops.fields import read_only
-from clserve.ops.spec import Layout, Spec, as_nchw, from_nchw
+from clserve.ops.spec import FLOAT64, Layout, Spec, as_nchw, from_nchw
 
 _SHAPES_KEPT = 256
 _PROBE_SIDES = 224, 256, 64  # for free axes, when the rows are followed through the model
@@ -65,6 +65,10 @@ class Model(Op):
         return len(self._ports) != 1 or self._ports[0].is_parameter or self._ports[0].sizes == ()
 
     @property
+    def _takes_doubles(self) -> bool:
+        return any(port.computed_dtype == FLOAT64 for port in self._ports)
+
+    @property
     def _returns_dict(self) -> bool:
         return len(self._network.outputs) > 1
 
@@ -84,6 +88,11 @@ class Model(Op):
         inputs = [port.accept(tracer, value) for port, value in zip(self._ports, inputs, strict=True)]
         outputs = [turn(y, (0, 3, 1, 2)) for y in self._trace_any_batch(tracer, inputs)]
         return dict(zip(self._network.outputs, outputs, strict=True)) if self._returns_dict else outputs[0]
+
+    def _with_row_axis(self, outputs: Sequence[str]) -> Self:
+        from clserve.graph.onnx.editing import with_first_axis
+
+        return self.model_copy(update={"structure": with_first_axis(self.structure, outputs)})
 
     def _paired(self, x: Any) -> list[tuple[Port, Any]]:
         return list(zip(self._ports, each(x), strict=True))
@@ -115,8 +124,7 @@ class Model(Op):
 
     def _graph(self, specs: list[Spec], trace: Callable[[Tracer, list[Value]], list[Value]] | None = None) -> Graph:
         tracer, inputs = Tracer(), [Value(spec) for spec in specs]
-        outputs = (trace or self._network.trace)(tracer, inputs)
-        return Graph(tuple(tracer.nodes), tuple(inputs), tuple(outputs))
+        return tracer.graph(inputs, (trace or self._network.trace)(tracer, inputs))
 
     @property
     def _keeps_rank(self) -> bool:
@@ -147,7 +155,7 @@ class Model(Op):
             port.name: (array if port.is_parameter else from_nchw(array, self.layout)).astype(port.dtype)
             for port, array in self._paired(x)
         }
-        if self.rows_independent and (rows := len(each(x)[0])) > 1:
+        if self.rows_independent and len(counts := set(map(len, each(x)))) == 1 and (rows := counts.pop()) > 1:
             feeds = [{name: array[row : row + 1] for name, array in arrays.items()} for row in range(rows)]
             results = list(map(np.concatenate, zip(*evaluate_model(self.structure, self.weights, feeds), strict=True)))
         else:

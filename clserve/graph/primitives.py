@@ -54,9 +54,11 @@ class Concat(Primitive):
     """Inputs broadcast along the other axes."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Gather(Primitive):
     """The second input lists the indices."""
+
+    checked: bool = False  # they come from the batch, and one outside the axis is an error
 
     def carries(self, position: int, axis: int) -> int | None:
         return self.axes[0] if position else super().carries(position, axis)

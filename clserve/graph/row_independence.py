@@ -18,15 +18,21 @@ class _MixedError(Exception):
 
 
 def keeps_rows_apart(trace: Callable[[int], Graph]) -> bool:
-    """`trace` gives the graph for a batch size. Only its shapes may depend on that size, not its constants."""
+    """`trace` gives the graph for a batch size. Only its shapes may depend on that size, not its constants.
+
+    An input whose size stays the same is shared by all rows.
+    """
     graphs = [trace(rows) for rows in _PROBES]
     try:
         for graph, rows in zip(graphs, _PROBES, strict=True):
             _follow(graph, rows)
     except _MixedError:
         return False
-    if [y.shape for y in trace(1).outputs] != [(1, *y.shape[1:]) for y in graphs[0].outputs]:
+    single = trace(1)
+    if [y.shape for y in single.outputs] != [(1, *y.shape[1:]) for y in graphs[0].outputs]:
         return False  # as after a Squeeze without axes
+    if any(graph.branches != single.branches for graph in graphs):
+        return False
     first, second = ([y.shape[1:] for y in graph.outputs] + list(map(_constants, graph.nodes)) for graph in graphs)
     return first == second
 
@@ -44,7 +50,7 @@ def _constants(node: Node) -> list[object]:
 
 
 def _follow(graph: Graph, rows: int) -> None:
-    strides = {x: x.spec.size // rows for x in graph.inputs}
+    strides = {x: x.spec.size // rows for x in graph.inputs if x.shape[:1] == (rows,)}
     for node in graph.nodes:
         if (stride := _output_stride(node, strides, rows)) is not None:
             strides[node.output] = stride

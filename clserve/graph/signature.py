@@ -7,13 +7,14 @@ import numpy as np
 from clserve.errors import InputError
 from clserve.graph.graph import Value, constant
 from clserve.graph.tracer import Tracer
-from clserve.ops.spec import FLOAT32, FLOAT64, Spec, float_result, is_float
+from clserve.ops.spec import Spec, float_result, is_float
 
 
 class Port(NamedTuple):
     name: str
     dtype: np.dtype
     sizes: tuple[int | None, ...] | None  # None is free, or an unknown rank
+    computed_dtype: np.dtype  # float32 for float64, unless an integer result depends on the input
     is_parameter: bool = False  # a weight or a shape, whose data a plan depends on
 
     def __repr__(self) -> str:
@@ -31,11 +32,7 @@ class Port(NamedTuple):
         return self.fixed_rows is None or self.fixed_rows == x.shape[0]
 
     def example(self, rows: int, side: int) -> Spec:
-        return Spec((rows, *(size or side for size in (self.sizes or ())[1:])), self._computed_dtype)
-
-    @property
-    def _computed_dtype(self) -> np.dtype:
-        return FLOAT32 if self.dtype == FLOAT64 else self.dtype
+        return Spec((rows, *(size or side for size in (self.sizes or ())[1:])), self.computed_dtype)
 
     def accept(self, tracer: Tracer, x: Value) -> Value:
         """`x` with the declared dtype. Its number of rows is not judged here."""
@@ -46,9 +43,9 @@ class Port(NamedTuple):
         ):
             raise InputError(f"the input {self.name!r} has the shape {self._shape_text}, got {x.shape}")
         if x.data is not None and self.is_parameter and np.can_cast(x.dtype, self.dtype, "same_kind"):
-            return constant(x.data.astype(self.dtype, copy=False), self._computed_dtype)
+            return constant(x.data.astype(self.dtype, copy=False), self.computed_dtype)
         if is_float(self.dtype):
             float_result(x.dtype)
         elif x.dtype != self.dtype and not (self.dtype.kind in "iu" and np.can_cast(x.dtype, self.dtype)):
             raise InputError(f"the input {self.name!r} is {self.dtype}, got {x.dtype}. Convert it with astype")
-        return tracer.cast(x, self._computed_dtype)
+        return tracer.cast(x, self.computed_dtype)

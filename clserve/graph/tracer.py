@@ -2,16 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from clserve.errors import InputError
 from clserve.graph import primitives as p
 from clserve.graph.expression import call
-from clserve.graph.graph import Node, Value, constant
+from clserve.graph.graph import Graph, Node, Value, constant
 from clserve.ops import Op, Pad
-from clserve.ops.spec import Spec, is_float
+from clserve.ops.spec import Spec, is_float, is_narrow_float
 
 Operand = Value | float
 INT64 = np.dtype(np.int64)
@@ -20,7 +20,11 @@ INT64 = np.dtype(np.int64)
 class Tracer:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.branches: list[bool] = []
         self._layers: tuple[str, ...] = ()
+
+    def graph(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
+        return Graph(tuple(self.nodes), tuple(inputs), tuple(outputs), tuple(self.branches))
 
     @contextlib.contextmanager
     def naming(self, *layers: str) -> Iterator[None]:
@@ -83,7 +87,8 @@ class Tracer:
             raise InputError(f"the shapes {[part.shape for part in parts]} cannot be joined along axis {axis}")
         return self.emit(p.Concat((axis,)), parts, resized(parts[0].shape, axis, sum(x.shape[axis] for x in parts)))
 
-    def gather(self, x: Value, indices: Value, axis: int) -> Value:
+    def gather(self, x: Value, indices: Value, axis: int, checked: bool = False) -> Value:
+        """With `checked`, an index that is only known on the device is checked there."""
         size, count = x.shape[axis], indices.spec.size
         known = indices.data
         if count and (size == 0 or (known is not None and not -size <= known.min() <= known.max() < size)):
@@ -93,7 +98,8 @@ class Tracer:
         elif known is not None and count == size and np.array_equal(known.reshape(-1), np.arange(size)):
             taken = x  # PyTorch's way to write a change of strides
         else:
-            taken = self.emit(p.Gather((axis,)), [x, self.reshape(indices, [count])], resized(x.shape, axis, count))
+            primitive = p.Gather((axis,), checked=checked and known is None)
+            taken = self.emit(primitive, [x, self.reshape(indices, [count])], resized(x.shape, axis, count))
         return self.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
     def apply(self, function: str, *operands: Operand, dtype: np.dtype | None = None) -> Value:
@@ -133,7 +139,7 @@ class Tracer:
         if a.shape[-1] != b.shape[-2]:
             raise InputError(f"the shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
         shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        if b.data is not None and b.rank == 2 and b.spec.size and is_float(b.dtype):
+        if b.data is not None and b.rank == 2 and b.spec.size and is_narrow_float(b.dtype):
             weight, outputs = self.reshape(self.transpose(b, (1, 0)), (*b.shape[::-1], 1, 1)), b.shape[1]
             dense = p.Convolve((a.rank - 1,), weight=weight, scale=np.ones(outputs), bias=np.zeros(outputs))
             return self.emit(dense, [a], shape)

@@ -23,7 +23,7 @@ def graph_of(op: Op, given: Given) -> Graph:
     for layer in op._leaves() if isinstance(op, Sequential) else [op]:
         with tracer.naming(layer.label):
             outputs = _trace(tracer, layer, outputs)
-    return Graph(tuple(tracer.nodes), tuple(x for x in each(inputs) if x.data is None), tuple(each(outputs)))
+    return tracer.graph((x for x in each(inputs) if x.data is None), each(outputs))
 
 
 def _trace(tracer: Tracer, op: Op, x: Values) -> Values:

@@ -23,6 +23,13 @@ class Choice(NamedTuple):
         return f"{self.layer}: {tile}"
 
 
+class IndexCheck(NamedTuple):
+    """An axis that a launch reads at indices from the batch."""
+
+    layer: str
+    size: int
+
+
 class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -30,6 +37,8 @@ class Builder:
         self.largest_grid = 0
         self.work = Work()
         self.choices: list[Choice] = []
+        self.index_checks: list[IndexCheck] = []
+        self.bad_index = Memory(2, 8)  # which check failed, counted from 1, and for what index
 
     def choose(self, choice: Choice) -> None:
         """Only a tile that this release declares can be chosen, whatever the cache says."""

@@ -6,11 +6,15 @@ import numpy as np
 
 from clserve.graph.expression import MAX_EPILOGUE_NUMBERS, OPERAND, Epilogue, Expression
 from clserve.kernels.tensor import c_type
-from clserve.ops.spec import is_float
+from clserve.ops.spec import FLOAT64, is_narrow_float
+
+# The functions that functions.cl defines again for doubles.
+_DOUBLE_FORMS = {"clamp", "exp", "tanh", "erf", "sigmoid", "gelu", "tanh_gelu", "hardswish", "hard_sigmoid", "elu"}
+_DOUBLE_FORMS |= {"softplus", "divide_or_zero", "finite_or_zero", "nudge"}
 
 
 def value_type(dtype: np.dtype) -> str:
-    return "float" if is_float(dtype) else c_type(dtype)
+    return "float" if is_narrow_float(dtype) else c_type(dtype)
 
 
 def expression_defines(expression: Expression, operands: Sequence[str]) -> dict[str, int | str]:
@@ -20,8 +24,10 @@ def expression_defines(expression: Expression, operands: Sequence[str]) -> dict[
         names, kind = ", ".join(f"v{argument}" for argument in arguments), value_type(dtype)
         if function == OPERAND:
             text = operands[arguments[0]]
+        elif function == "cast":
+            text = f"CONVERT({kind}, {names})"
         else:
-            text = f"CONVERT({kind}, {names})" if function == "cast" else f"op_{function}({names})"
+            text = f"{'double' if dtype == FLOAT64 and function in _DOUBLE_FORMS else 'op'}_{function}({names})"
         statements.append(f"const VECTOR({kind}) v{index} = {text};")
     return {"STEPS": " ".join(statements), "RESULT": f"v{len(expression) - 1}"}
 

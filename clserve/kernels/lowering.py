@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from clserve.errors import UnsupportedModel
 from clserve.graph import primitives as p
 from clserve.graph.expression import OPERAND
 from clserve.graph.graph import Graph, Node, Value
@@ -21,7 +22,7 @@ from clserve.kernels.tensor import Tensor, new_tensor
 from clserve.kernels.view import View, channels_last, dense_view, new_view, order_of, row_major, view_of
 from clserve.ops import Normalize, Pad
 from clserve.ops.pooling import GlobalPooling, WindowPooling
-from clserve.ops.spec import FLOAT16, FLOAT32, Layout, Spec, is_float
+from clserve.ops.spec import FLOAT16, FLOAT32, FLOAT64, Layout, Spec, is_narrow_float
 
 # Image kernels give a Tensor, which may have a conversion pending. The others give a View.
 Placed = Tensor | View
@@ -36,6 +37,10 @@ class Lowering:
 
     def lower(self, node: Node) -> None:
         self._builder.work = Work(node.layers, _flops(node))
+        if not self._builder.target.doubles and _computes_in_doubles(node):
+            raise UnsupportedModel(
+                f"{node.layers[0]} needs float64 for an exact integer result, and this device has none. Use the CPU"
+            )
         if isinstance(node.primitive, p.BatchNorm):
             sums = convert(self._builder, self._tensor(node.inputs[0]), "NHWC")
             results = normalize_batch(self._builder, node.primitive.op, sums, self._stored(node))
@@ -81,8 +86,8 @@ class Lowering:
                 return view(source).sliced(axis, primitive.start, y.shape[axis], primitive.step)
             case p.Concat(axes=(axis,)):
                 return move.concat(builder, list(map(view, node.inputs)), axis, y)
-            case p.Gather(axes=(axis,)):
-                return move.gather(builder, view(source), view(node.inputs[1]), axis, y.shape)
+            case p.Gather():
+                return move.gather(builder, primitive, view(source), view(node.inputs[1]), y.shape)
             case p.Resample():
                 return move.resample(builder, primitive, view(source), y)
             case p.Reduce():
@@ -129,7 +134,7 @@ class Lowering:
         )
 
     def _elementwise(self, primitive: p.Elementwise, node: Node, y: Spec) -> Placed:
-        if all(step.function in (OPERAND, "cast") and is_float(step.dtype) for step in primitive.expression):
+        if all(step.function in (OPERAND, "cast") and is_narrow_float(step.dtype) for step in primitive.expression):
             return self._placed.get(node.inputs[0]) or self._view(node.inputs[0])  # readers take floats of any width
         operands = list(map(self._view, node.inputs))
         whole = [view for x, view in zip(node.inputs, operands, strict=True) if x.data is None and x.shape == y.shape]
@@ -148,13 +153,13 @@ class Lowering:
         y = node.output
         if y in self._measured:
             return Spec(y.shape, FLOAT32)
-        if y in self._graph.outputs or not is_float(y.dtype):
+        if y in self._graph.outputs or not is_narrow_float(y.dtype):
             return y.spec
         return Spec(y.shape, FLOAT32 if isinstance(node.primitive, p.Reduce) else self._builder.target.inner_float)
 
     def _view(self, x: Value) -> View:
         if (data := x.data) is not None:
-            dtype = FLOAT32 if is_float(x.dtype) else x.dtype
+            dtype = FLOAT32 if is_narrow_float(x.dtype) else x.dtype
             return dense_view(
                 Constant((x.key, dtype), lambda: _cast(data, dtype)), Spec(x.shape, dtype), row_major(x.rank)
             )
@@ -177,6 +182,12 @@ def _own(memory: Memory | Constant) -> Memory:
 def _cast(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore"):
         return data.astype(dtype, copy=False)
+
+
+def _computes_in_doubles(node: Node) -> bool:
+    steps = node.primitive.expression if isinstance(node.primitive, p.Elementwise) else ()
+    dtypes = [x.dtype for x in node.inputs] + [step.dtype for step in steps]
+    return FLOAT64 in dtypes and not isinstance(node.primitive, p.Layer)  # a Pad only moves bits
 
 
 def _same_operands(node: Node, primitive: p.Elementwise, arguments: tuple[int, ...]) -> bool:

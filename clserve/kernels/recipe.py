@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from clserve.graph.graph import Graph
-from clserve.kernels.builder import Builder, Choice
+from clserve.kernels.builder import Builder, Choice, IndexCheck
 from clserve.kernels.launch import Launch, Memory
 from clserve.kernels.liveness import Scratch, share_scratch
 from clserve.kernels.lowering import Lowering
@@ -19,6 +19,7 @@ class Recipe:
     outputs: tuple[Memory, ...]  # in the order of the op's results
     largest_grid: int  # tiles can overhang a thin tensor many times over
     choices: tuple[Choice, ...] = ()
+    index_checks: tuple[IndexCheck, ...] = ()  # with any, `Builder.bad_index` is one more output
 
     @cached_property
     def scratch(self) -> Scratch:
@@ -34,5 +35,6 @@ def make_recipe(graph: Graph, layout: Layout, target: Target) -> Recipe:
     lowering = Lowering(builder, graph, layout)
     for node in graph.nodes:
         lowering.lower(node)
-    outputs = lowering.outputs()
-    return Recipe(tuple(builder.launches), lowering.inputs, outputs, builder.largest_grid, tuple(builder.choices))
+    outputs = lowering.outputs() + (builder.bad_index,) * bool(builder.index_checks)
+    launches, choices, checks = tuple(builder.launches), tuple(builder.choices), tuple(builder.index_checks)
+    return Recipe(launches, lowering.inputs, outputs, builder.largest_grid, choices, checks)

@@ -25,6 +25,7 @@ class Target:
     compute_units: int
     tensor_cores: bool = False  # inline PTX with mma.sync, ldmatrix and cp.async
     warpgroups: bool = False  # and Hopper's wgmma
+    doubles: bool = True  # float64 arithmetic
     precision: Precision = "fp32"
     family: Family | None = None  # the convolution family to use wherever it applies
     tuned: frozenset[str] = frozenset()  # the settings that `clserve tune` found to beat the defaults

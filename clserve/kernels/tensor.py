@@ -19,6 +19,7 @@ _C_TYPES = {
     "i8": "long",
     "f2": "ushort",  # the bits of a half, which need no extension
     "f4": "float",
+    "f8": "double",
 }
 
 

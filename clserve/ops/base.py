@@ -70,6 +70,11 @@ class Op(Frozen):
         return False
 
     @property
+    def _takes_doubles(self) -> bool:
+        """Whether float64 input must reach the device as it is, since an integer result depends on it."""
+        return False
+
+    @property
     def _returns_dict(self) -> bool:
         return False
 

@@ -66,6 +66,10 @@ class Sequential(Op):
         return self.layers[0]._takes_dict
 
     @property
+    def _takes_doubles(self) -> bool:
+        return self.layers[0]._takes_doubles
+
+    @property
     def _returns_dict(self) -> bool:
         return self.layers[-1]._returns_dict
 

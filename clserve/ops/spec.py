@@ -42,6 +42,11 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype in (FLOAT16, FLOAT32, FLOAT64)
 
 
+def is_narrow_float(dtype: np.dtype) -> bool:
+    """Whether kernels compute with it as float32, and may store it as the device prefers."""
+    return dtype in (FLOAT16, FLOAT32)
+
+
 def is_plain(dtype: np.dtype) -> bool:
     """Whether kernels compute with it. A model may also cast to formats such as bfloat16."""
     return dtype.kind in "iub" or is_float(dtype)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from clserve.errors import DeviceError
+from clserve.errors import TooLargeError
 from clserve.kernels.recipe import Recipe
 
 # Kernels index with 32 bits, and tiles may overhang a tensor's end.
@@ -32,12 +32,12 @@ class Capacity(NamedTuple):
     def rows_at_once(self, rows: int, may_split: Callable[[], bool], recipe_for: Callable[[int], Recipe]) -> int:
         while reason := self.excess(recipe_for(rows)):
             if not may_split():
-                raise DeviceError(
+                raise TooLargeError(
                     f"the batch is too large, and this op cannot run in slices since it mixes rows: {reason}. "
                     "Use smaller batches"
                 )
             if rows <= 1:
-                raise DeviceError(f"even one row of the batch is too large: {reason}. Use smaller inputs")
+                raise TooLargeError(f"even one row of the batch is too large: {reason}. Use smaller inputs")
             rows = -(-rows // 2)
         return rows
 
@@ -47,6 +47,6 @@ def check_host_memory(result_bytes: int) -> None:
     if sys.platform != "win32":
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if result_bytes > installed:
-            raise DeviceError(
+            raise TooLargeError(
                 f"the result takes {result_bytes:,} bytes, and this machine has {installed:,}. Use smaller batches"
             )

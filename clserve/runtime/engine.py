@@ -114,7 +114,8 @@ class Engine:
             results = [self._host_arrays.empty(y.stored_shape(call.layout), y.dtype) for y in each(specs)]
             for rows, plan in call.schedule.slices:
                 with self._lane() as lane:
-                    parts = [result[rows] for result in results]
+                    reports = plan.reports()
+                    parts = [result[rows] for result in results] + reports
                     start = time.perf_counter()
                     buffers = lane.upload(_contiguous_inputs(call, rows), parts)
                     seconds["upload"] += time.perf_counter() - start
@@ -122,6 +123,7 @@ class Engine:
                     start = time.perf_counter()
                     lane.download(buffers[-len(parts) :], parts)
                     seconds["download"] += time.perf_counter() - start
+                plan.check(reports)
         result = dict(zip(specs, results, strict=True)) if isinstance(specs, dict) else results[0]
         return Outcome(result, seconds, {source: call.programs[source] for source in get_args(Source)})
 
@@ -140,7 +142,7 @@ class Engine:
         return Profile(launches)
 
     def _replay(self, call: Call, rows: Rows, plan: Plan, runs: int) -> list[list[cl.Event]]:
-        results = [np.empty(y.shape, y.dtype)[rows] for y in each(call.schedule.results)]
+        results = [np.empty(y.shape, y.dtype)[rows] for y in each(call.schedule.results)] + plan.reports()
         with self._translated_errors(), self._lane() as lane:
             return self._compute(plan, lane, lane.upload(_contiguous_inputs(call, rows), results), runs=runs)
 
@@ -247,9 +249,11 @@ def _device_inputs(op: Op, batch: Batch) -> list[np.ndarray]:
 
 
 def _contiguous_inputs(call: Call, rows: Rows) -> list[np.ndarray]:
-    inputs = zip(call.inputs, call.schedule.input_dtypes, strict=True)
+    parts = [x if index in call.schedule.unsliced else x[rows] for index, x in enumerate(call.inputs)]
     with np.errstate(over="ignore"):
-        return [np.require(x[rows], dtype, ("C", "ALIGNED")) for x, dtype in inputs]
+        return [
+            np.require(x, dtype, ("C", "ALIGNED")) for x, dtype in zip(parts, call.schedule.input_dtypes, strict=True)
+        ]
 
 
 def _elapsed(events: Sequence[cl.Event]) -> float:

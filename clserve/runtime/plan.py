@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from clserve.errors import InputError
 from clserve.kernels.launch import Constant, Launch, Memory, Program, Work, pack
 from clserve.kernels.recipe import Recipe
 from clserve.runtime.buffers import DeviceMemory
@@ -31,6 +34,7 @@ class Plan:
         self.programs = [launch.program for launch in recipe.launches]
         self.input_count = len(recipe.inputs)
         self.scratch_sizes = recipe.scratch.sizes
+        self._index_checks = recipe.index_checks
         external = (*recipe.inputs, *recipe.outputs)
         self._slots = {tensor: slot for slot, tensor in enumerate(external)}
         self._slots |= {tensor: len(external) + slot for tensor, slot in recipe.scratch.slots.items()}
@@ -39,7 +43,7 @@ class Plan:
         self._steps: list[_Step] = []
         with programs.building(dict.fromkeys(self.programs)) as get:
             arguments = (argument for launch in recipe.launches for argument in launch.arguments)
-            self._constants = [memory.constant(each) for each in arguments if isinstance(each, Constant)]
+            self.constants = [memory.constant(each) for each in arguments if isinstance(each, Constant)]
             for launch in recipe.launches:
                 if launch.program not in built:
                     built[launch.program], source = get(launch.program)
@@ -64,6 +68,19 @@ class Plan:
         first, *others = launch.groups
         grid = (first * launch.group_size, *others), (launch.group_size, *[1] * len(others))
         return _Step(kernel, *grid, launch.work, sum(sizes.values()), tensors)
+
+    def reports(self) -> list[np.ndarray]:
+        """Host arrays for the outputs that follow the op's results."""
+        return [np.zeros(2, np.int64)] if self._index_checks else []
+
+    def check(self, reports: list[np.ndarray]) -> None:
+        for failed, index in reports:
+            if failed:
+                layer, size = self._index_checks[failed - 1]
+                raise InputError(
+                    f"at {layer}, the batch gives the index {index} for an axis of {size}. "
+                    "If it is a token id, use the model's own tokenizer"
+                )
 
     def profile(self, seconds: Sequence[float]) -> list[LaunchProfile]:
         """A node's arithmetic counts for its last launch: those before it only convert."""

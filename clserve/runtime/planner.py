@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clserve.graph.graph import identity, values_of
+from clserve.errors import InputError
+from clserve.graph.graph import Graph, identity, values_of
 from clserve.graph.passes import optimize
+from clserve.graph.row_independence import keeps_rows_apart
 from clserve.graph.tracing import graph_of
 from clserve.kernels.recipe import Recipe, make_recipe
 from clserve.kernels.target import Target
 from clserve.ops import Op
 from clserve.ops.base import Batch, Given, Specs, each
-from clserve.ops.batches import check_batch, describe, may_split_rows, row_count
+from clserve.ops.batches import check_batch, describe
 from clserve.ops.spec import FLOAT32, FLOAT64, Layout, Spec
 from clserve.runtime.buffers import DeviceMemory
 from clserve.runtime.capacity import Capacity, check_host_memory
@@ -25,7 +27,7 @@ from clserve.runtime.plan import Plan
 from clserve.runtime.programs import Programs, Source
 
 _SCHEDULES = 128
-_WEIGHT_BYTES = 4 << 30
+_GPU_WEIGHT_BYTES, _CPU_WEIGHT_BYTES = 4 << 30, 2 << 30  # a CPU's are host memory
 
 Rows = slice | EllipsisType
 
@@ -36,10 +38,15 @@ class Schedule(NamedTuple):
     input_dtypes: tuple[np.dtype, ...]  # as the device takes them
     results: Specs
     slices: list[tuple[Rows, Plan]]  # one, unless the batch is too large for the device or its result is empty
+    unsliced: frozenset[int] = frozenset()  # the inputs that each slice gets whole, such as one that broadcasts
 
     @property
     def program_count(self) -> int:
         return max((plan.program_count for _, plan in self.slices), default=0)
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(held.nbytes for held in {held for _, plan in self.slices for held in plan.constants})
 
     @property
     def uses_tensor_cores(self) -> bool:
@@ -54,7 +61,7 @@ class Planner:
         device = memory.context.devices[0]
         # A second call's input and output, and the weights, need room too.
         self.capacity = Capacity(device.max_mem_alloc_size, device.global_mem_size // 3)
-        self._weight_bytes = min(_WEIGHT_BYTES, device.global_mem_size // 4)
+        self._weight_bytes = min(_CPU_WEIGHT_BYTES if target.is_cpu else _GPU_WEIGHT_BYTES, device.global_mem_size // 4)
         self._programs = programs
         self._memory = memory
         self._schedules: Lru[object, Schedule] = Lru(_SCHEDULES)
@@ -68,7 +75,9 @@ class Planner:
             sources["memory"] += schedule.program_count
             return schedule
         schedule = self._schedules.put(self._key(op, batch, layout), self._make(op, batch, layout, sources))
-        while self._memory.constant_bytes > self._weight_bytes and len(self._schedules) > 1:
+        # A model that is over the budget by itself keeps its other shapes' plans, which share its weights.
+        limit = max(self._weight_bytes, schedule.constant_bytes * 5 // 4)
+        while self._memory.constant_bytes > limit and len(self._schedules) > 1:
             self._schedules.drop_oldest()
         self._made += 1
         if self._made % _SCHEDULES == 0:
@@ -84,25 +93,36 @@ class Planner:
     def _make(self, op: Op, batch: Batch, layout: Layout, sources: Counter[Source]) -> Schedule:
         specs = check_batch(op, batch, layout)
         results, given = each(specs), describe(op, batch, layout)
-        if results[0].dtype != FLOAT64:
+        if results[0].dtype != FLOAT64 and not op._takes_doubles:
             given = _changed(given, lambda x: Spec(x.shape, FLOAT32) if x.dtype == FLOAT64 else x)
-        dtypes = tuple(x.dtype for x in each(values_of(given)) if x.data is None)
+        inputs = [x for x in each(values_of(given)) if x.data is None]
+        dtypes = tuple(x.dtype for x in inputs)
         if not any(result.size for result in results):
             return Schedule(dtypes, specs, [])
         check_host_memory(sum(result.size * result.dtype.itemsize for result in results))
-        total = row_count(batch)
+        total = results[0].shape[0] if results[0].shape else 1
+
+        def graph_for(rows: int) -> Graph:
+            return graph_of(op, _changed(given, lambda x: x.with_rows(rows) if x.shape[:1] == (total,) else x))
 
         @functools.cache
         def recipe_for(rows: int) -> Recipe:
-            part = given if rows == total else _changed(given, lambda x: x.with_rows(rows))
-            return make_recipe(optimize(graph_of(op, part)), layout, self.target)
+            return make_recipe(optimize(graph_for(rows)), layout, self.target)
 
-        step = self.capacity.rows_at_once(total, lambda: may_split_rows(op, each(batch)[0].ndim), recipe_for)
+        @functools.cache
+        def may_split() -> bool:
+            try:
+                return keeps_rows_apart(graph_for)
+            except InputError:
+                return False
+
+        step = self.capacity.rows_at_once(total, may_split, recipe_for)
         parts: list[tuple[Rows, int]] = [(..., total)]
         if step < total:
             parts = [(slice(start, start + step), min(step, total - start)) for start in range(0, total, step)]
         plans = {rows: self.plan(recipe_for(rows), sources) for rows in {rows for _, rows in parts}}
-        return Schedule(dtypes, specs, [(part, plans[rows]) for part, rows in parts])
+        unsliced = frozenset(index for index, x in enumerate(inputs) if x.shape[:1] != (total,))
+        return Schedule(dtypes, specs, [(part, plans[rows]) for part, rows in parts], unsliced)
 
 
 def _changed(given: Given, change: Callable[[Spec], Spec]) -> Given:

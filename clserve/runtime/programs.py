@@ -19,6 +19,7 @@ from clserve.runtime.opencl import cl, compiler_identity
 
 Source = Literal["memory", "disk", "compiled"]
 _OPTIONS = "-cl-std=CL1.2 -w"
+_IEEE_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"  # without it, a GPU's 3x / x can be just under 3
 _IN_MEMORY = 512
 _BUILDERS = 4  # NVIDIA's driver holds a lock for part of each build, so more gain nothing
 _HOPPER_ONLY = b"//SM90A "
@@ -33,6 +34,8 @@ class Programs:
         self._context = context
         self._device = device = context.devices[0]
         self._compiler = compiler_identity(device)
+        has_ieee_division = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = f"{_OPTIONS} {_IEEE_DIVISION}" if has_ieee_division else _OPTIONS
         self._memory: Lru[Program, cl.Program] = Lru(_IN_MEMORY)
         self._disk = DiskCache(programs_folder())
         self._is_pip_pocl = is_pip_build(device.platform.version)
@@ -66,7 +69,7 @@ class Programs:
 
     def _make(self, program: Program) -> tuple[cl.Program, Source]:
         source = pocl_source.outlined(program.source) if self._is_pip_pocl else program.source
-        key = "\n".join((self._compiler, _OPTIONS, source))
+        key = "\n".join((self._compiler, self._options, source))
         if binary := self._disk.get(key):
             with contextlib.suppress(cl.Error):  # a driver may refuse its own binary after an update
                 return self._load(binary), "disk"
@@ -80,7 +83,7 @@ class Programs:
     def _compile(self, source: str) -> tuple[cl.Program, bytes]:
         source, option = pocl_source.with_own_declarations(source) if self._is_pip_pocl else (source, "")
         with pocl_files.ready_to_build(self._device, links=True):
-            built = _build(cl.Program(self._context, source), option)
+            built = _build(cl.Program(self._context, source), f"{self._options} {option}")
             binary = built.binaries[0]  # PoCL generates its machine code here
             pocl_files.track(built, binary)
         if _HOPPER_ONLY in binary:
@@ -91,12 +94,12 @@ class Programs:
 
     def _load(self, binary: bytes) -> cl.Program:
         with pocl_files.ready_to_build(self._device, links=False):
-            built = _build(cl.Program(self._context, [self._device], [binary]))
+            built = _build(cl.Program(self._context, [self._device], [binary]), self._options)
             pocl_files.track(built, binary)
         return built
 
 
-def _build(program: cl.Program, option: str = "") -> cl.Program:
+def _build(program: cl.Program, options: str) -> cl.Program:
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        program.build(f"{_OPTIONS} {option}".strip())
+        program.build(options.strip())
     return program

@@ -14,6 +14,7 @@ def target_of(device: cl.Device, precision: Precision) -> Target:
         compute_units=device.max_compute_units,
         tensor_cores=capability >= (8, 0),
         warpgroups=capability == (9, 0),
+        doubles="cl_khr_fp64" in device.extensions,
         precision=precision,
         tuned=read_tuned(device),
     )

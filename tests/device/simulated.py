@@ -45,6 +45,7 @@ def layers():
     yield ops.Pad(pads=((1, 0), (0, 1), (2, -1), (1, 9)), value=3), (1, 2, 3, 17), "u1"
     yield ops.Pad(pads=2, mode="reflect"), (1, 3, 3, 9), "f4"
     yield ops.Pad(pads=((4, 0), (1, 5)), mode="wrap"), (1, 5, 2, 3), "f2"
+    yield clserve.load(integers_through_doubles()), (2, 3, 2, 3), "i4"
     yield clserve.load(every_kind_of_operator()), (2, 4, 3, 5), "f4"
 
 
@@ -57,6 +58,13 @@ def every_kind_of_operator():
     numbers = {"last": [-1], "first": [0], "back": [-1], "places": [5, 0, 2, 2], "lines": [0, 10, -1], "one": 1.0}
     signature = "(float[N,4,H,W] x) => (float[] y, int64[] i)"
     return parse(f"{signature} {{{body}}}", w=(5, 4, 1, 1), u=(5, 4, 1, 1), scales=np.float32([1, 1, 2, 2]), **numbers)
+
+
+def integers_through_doubles():
+    body = """d = Cast<to=11>(x) m = ReduceMax(d, last) s = Sub(d, m) q = Div(s, ten) f = Floor(q) i = Cast<to=7>(f)
+              r = Mod(i, three) g = Gather(table, r) y = Add(g, i)"""
+    numbers = {"last": [-1], "ten": np.float64([10]), "three": [3], "table": [2**40, 1, 2]}
+    return parse(f"(int32[N,C,H,W] x) => (int64[] y) {{{body}}}", **numbers)
 
 
 def main(style):

@@ -91,3 +91,15 @@ def test_new_plans_leave_no_generated_source_behind():
     for height in range(3, 9):
         session().run(ops.Conv(weight=WEIGHT), X[:, :, :height])
     assert not [name for name in linecache.cache if "pyopencl invoker" in name]
+
+
+def test_a_model_over_the_weight_budget_keeps_a_plan_for_each_shape():
+    own, op, other = Session(DEVICE), ops.Conv(weight=WEIGHT), ops.Conv(weight=-WEIGHT)
+    planner = own._engine._planner
+    planner._weight_bytes = 100
+    for rows in [11, 5] * 3:
+        own.run(op, X[:rows])
+    assert planner._made == 2
+    one_model = own._engine._memory.constant_bytes
+    own.run(other, X)
+    assert own._engine._memory.constant_bytes <= one_model

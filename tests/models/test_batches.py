@@ -9,7 +9,7 @@ from pydantic import ValidationError
 import clserve
 from clserve import InputError, ops
 from clserve.runtime.capacity import Capacity
-from tests.device.rig import DEVICE, assert_matches, in_layout, random_array, session
+from tests.device.rig import DEVICE, assert_matches, in_layout, random_array, rig, session
 from tests.models.text import expected, parse
 
 X = random_array(0, (3, 4, 6, 6))
@@ -86,11 +86,30 @@ def test_whether_rows_are_independent(body, independent):
     assert clserve.load(model_of("N", body)).rows_independent is independent
 
 
-def test_several_inputs_and_outputs_are_dicts_and_run_in_slices():
-    batch = {"b": np.arange(50, dtype=np.int32)[:, None], "a": random_array(0, (50, 4))}
+def small_session():
     small = clserve.Session(DEVICE)
     small._engine._planner.capacity = Capacity(200, 2**30)
-    result = small.run(clserve.load(PAIR), batch)
+    return small
+
+
+@pytest.mark.parametrize("declared", ["M", 1])
+@pytest.mark.parametrize("inputs", ["float[N,4] a, float[{},4] b", "float[{},4] b, float[N,4] a"])
+def test_an_input_that_broadcasts_is_not_sliced(inputs, declared):
+    model = clserve.load(parse(f"({inputs.format(declared)}) => (float[] y) {{y = Sub(a, b)}}"))
+    batch = {"a": random_array(0, (50, 4)), "b": random_array(1, (1, 4))}
+    assert_matches(small_session().run(model, batch), batch["a"] - batch["b"])
+    assert_matches(model.reference(batch), batch["a"] - batch["b"])
+
+
+def test_a_table_that_is_an_input_is_not_sliced():
+    model = clserve.load(parse("(float[V,2] table, int64[N] i) => (float[] y) {y = Gather(table, i)}"))
+    batch = {"table": random_array(0, (5, 2)), "i": np.arange(50) % 5}
+    assert_matches(small_session().run(model, batch), batch["table"][batch["i"]])
+
+
+def test_several_inputs_and_outputs_are_dicts_and_run_in_slices():
+    batch = {"b": np.arange(50, dtype=np.int32)[:, None], "a": random_array(0, (50, 4))}
+    result = small_session().run(clserve.load(PAIR), batch)
     assert_matches(result, {"sum": batch["a"] + batch["b"], "a": batch["a"]})
     assert not np.shares_memory(result["a"], batch["a"])
 
@@ -136,9 +155,35 @@ def test_the_result_has_the_declared_dtype(given):
     np.testing.assert_array_equal(y, np.maximum(X.astype(np.float16), 0))
 
 
-def test_an_index_from_the_batch_cannot_leave_its_axis():
-    model = clserve.load(parse("(int64[N] i) => (float[] y) {y = Gather(table, i)}", table=np.float32([1, 2, 3])))
-    assert session().run(model, np.array([-1, 0, 2**40, -(2**40)])).tolist() == [3, 1, 3, 1]
+@pytest.mark.parametrize("style", ["native", "gpu"])
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ([0, -5], "Gather 'a'.* index -5 for an axis of 3"),
+        ([-4, 0], "Gather 'a'.* index -4 for"),
+        ([-(2**40), 0], f"index {-(2**40)} for"),
+        ([0, 2], "Gather 'b'.* index 4 for an axis of 4"),
+    ],
+)
+def test_an_index_from_the_batch_that_is_outside_its_axis_is_an_error(ids, message, style):
+    body = "a = Gather(words, i) m = Clip(i, low, two) j = Add(m, two) b = Gather(places, j) y = Add(a, b)"
+    tables = {
+        "words": np.float32([1, 2, 3]),
+        "places": np.float32([10, 20, 30, 40]),
+        "low": np.int64(-3),
+        "two": np.int64(2),
+    }
+    model = clserve.load(parse(f"(int64[N] i) => (float[] y) {{{body}}}", **tables))
+    with pytest.raises(InputError, match=message):
+        rig(style).run(model, np.array(ids))
+    assert rig(style).run(model, np.array([-3, 1])).tolist() == [41, 42]
+
+
+def test_an_index_is_checked_in_every_slice():
+    model = clserve.load(parse("(int32[N] i) => (float[] y) {y = Gather(table, i)}", table=(3, 4)))
+    with pytest.raises(InputError, match="Gather 'y', the batch gives the index 7 for an axis of 3"):
+        small_session().run(model, np.int32([0] * 49 + [7]))
+    assert small_session().profile(model, np.int32([0, 1]))[-1].family == "gather"
 
 
 @pytest.mark.parametrize(

@@ -88,3 +88,21 @@ def test_two_pairs_of_pads_reach_the_rows_of_a_flattened_batch():
 def test_dropout_in_training_mode_is_refused_at_load():
     with pytest.raises(UnsupportedModel, match=r"model\.eval"):
         clserve.load(parse(f"{IMAGE} {{y = Dropout(x, ratio, mode)}}", ratio=0.5, mode=np.True_))
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (11, "Hardmax(k)"),
+        (11, "Hardmax<axis=2>(k)"),
+        (10, "RoiAlign<output_height=2, output_width=2>(k, boxes, zero)"),
+        (16, 'GridSample<mode="bicubic">(k, grid)'),
+        (13, "DequantizeLinear(codes, half)"),
+        (21, "GroupNormalization<num_groups=3>(k, g, v)"),
+    ],
+)
+def test_a_constant_is_folded_by_the_models_own_opset(opset, node):
+    numbers = {"boxes": np.float32([[0, 1, 3, 3]]), "zero": [0], "codes": np.uint8([3, 200]), "half": 0.5}
+    body = f"{{t = {node} y = Add(t, x)}}"
+    proto = parse(f"(float[N] x) => (float[] y) {body}", opset, k=(2, 3, 4, 5), grid=(2, 3, 3, 2), **NORM, **numbers)
+    assert check(proto, (1,))

@@ -1,6 +1,8 @@
 """Model files as users bring them."""
 
+import contextlib
 import gzip
+import itertools
 import pickle
 import zipfile
 
@@ -9,7 +11,9 @@ import onnx
 import pytest
 
 import clserve
-from clserve import SpecError, UnsupportedModel
+from clserve import InputError, SpecError, UnsupportedModel
+from clserve.ops.batches import as_batch, check_batch
+from tests.device.rig import session
 from tests.models.text import parse
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
@@ -128,3 +132,34 @@ def test_any_standard_operator_may_work_on_shapes():
 def test_a_model_that_is_not_valid(body, cause):
     with pytest.raises(SpecError, match=f"not valid ONNX.*{cause}"):
         clserve.load(parse(f"(float[N,4,H,W] x) => (float[] y) {{{body}}}"))
+
+
+def test_one_flipped_bit_gives_a_model_or_an_error_that_names_the_file(tmp_path):
+    body = "c = Conv<strides=[1,1]>(x, w) k = Constant<value=float[1]{2}>() m = Mul(c, k) y = Cast<to=10>(m)"
+    whole = parse(f"(float[N,1,H,W] x) => (float16[] y) {{{body}}}", w=(1, 1, 1, 1)).SerializeToString()
+    path, refused = tmp_path / "net.onnx", []
+    for place, bit in itertools.product(range(len(whole)), range(8)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+        try:
+            model = clserve.load(path)
+        except (SpecError, UnsupportedModel) as error:
+            refused.append(str(error))
+            continue
+        with contextlib.suppress(InputError):
+            check_batch(model, as_batch(model, np.ones((2, 1, 3, 3), np.float32)), "NCHW")
+    assert len(refused) > 4 * len(whole)
+    assert all(message.startswith(str(path)) for message in refused)
+    assert any("is not text" in message for message in refused)
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+@pytest.mark.parametrize("holder", ["initializer", "node"])
+def test_a_sparse_tensor(holder, indices):
+    proto = parse("(float[N,2] x) => (float[] y) {y = MatMul(x, w)}")
+    parts = onnx.numpy_helper.from_array(np.float32([3, 4]), "w"), onnx.numpy_helper.from_array(np.int64(indices))
+    sparse = onnx.helper.make_sparse_tensor(*parts, [2, 3])
+    if holder == "node":
+        proto.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], sparse_value=sparse))
+    else:
+        proto.graph.sparse_initializer.append(sparse)
+    assert session().run(clserve.load(proto), np.float32([[1, 2]])).tolist() == [[0, 3, 8]]

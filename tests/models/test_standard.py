@@ -4,6 +4,7 @@ import fnmatch
 import re
 from pathlib import Path
 
+import onnx
 import pytest
 
 from clserve import Error
@@ -24,7 +25,7 @@ def excepted():
     return {pattern: fnmatch.filter(cases(), pattern) for pattern in patterns}
 
 
-@pytest.mark.parametrize("operator", sorted(OPERATORS))
+@pytest.mark.parametrize("operator", sorted(filter(onnx.defs.has, OPERATORS)))
 def test_every_case_passes_unless_the_page_says_why_not(operator):
     own = {name: case for name, case in cases().items() if operator_of(case) == operator}
     assert own
@@ -47,4 +48,4 @@ def test_the_exceptions_are_few():
 
 def test_the_page_lists_the_operators():
     rows = (line.split("|")[2] for line in section("Operators").splitlines() if line.startswith("| "))
-    assert sorted(name for row in rows for name in re.findall(r"`(\w+)`", row)) == sorted(OPERATORS)
+    assert sorted(name for row in rows for name in re.findall(r"`([\w.]+)`", row)) == sorted(OPERATORS)

@@ -1,21 +1,25 @@
 """Reads an ONNX model, and names the cause where a file is not a whole one."""
 
+import math
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, inliner, numpy_helper
+from onnx import GraphProto, ModelProto, SparseTensorProto, TensorProto, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from pydantic import ValidationError
 
-from clserve.errors import SpecError
+from clserve.errors import InputError, SpecError, UnsupportedModel
 from clserve.graph.model import Model
+from clserve.graph.onnx.functions import every_node, inline_functions
+from clserve.graph.onnx.validation import check_text
 from clserve.ops.spec import Layout
 
 _LFS = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the file that it stands for. Run `git lfs pull`"
+_MOST_SPARSE_ELEMENTS = 2**31  # as for any tensor on a device
 _TORCH_ADVICE = "is a PyTorch checkpoint, not an ONNX model. Export the model with torch.onnx.export"
 
 
@@ -70,25 +74,59 @@ def _other_kind_of_file(path: Path, data: bytes) -> str | None:
 
 
 def _model(proto: ModelProto, path: Path | None, layout: Layout) -> Model:
-    graph = proto.graph
-    weights = {tensor.name: _array(tensor, path) for tensor in graph.initializer}
-    graph.ClearField("initializer")
-    if proto.functions:
-        proto = inliner.inline_local_functions(proto)
-        graph = proto.graph
-    for index in reversed(range(len(graph.node))):
-        node = graph.node[index]
-        if node.op_type == "Constant" and [attribute.name for attribute in node.attribute] == ["value"]:
-            weights[node.output[0]] = _array(node.attribute[0].t, path)
-            del graph.node[index]
-    graph.ClearField("value_info")  # shapes are worked out afresh for each batch
-    for node in graph.node:
-        node.ClearField("metadata_props")  # an exporter's stack traces, often larger than the graph
-    name = path.stem if path and path.stem else None
     try:
+        check_text(proto)
+        weights = _take_initializers(proto.graph, path)
+        for node in every_node(node for body in (proto.graph, *proto.functions) for node in body.node):
+            node.ClearField("metadata_props")  # an exporter's stack traces, often larger than the graph
+        proto = inline_functions(proto) if proto.functions else proto
+        weights |= _take_constants(proto.graph, path)
+        for attribute in (attribute for node in every_node(proto.graph.node) for attribute in node.attribute):
+            if attribute.HasField("g"):  # a branch keeps its tensors, but as dense initializers with their data
+                held = _take_initializers(attribute.g, path) | _take_constants(attribute.g, path)
+                attribute.g.initializer.extend(numpy_helper.from_array(array, name) for name, array in held.items())
+        proto.graph.ClearField("value_info")  # shapes are worked out afresh for each batch
+        name = path.stem if path and path.stem else None
         return Model(name=name, structure=proto.SerializeToString(), weights=weights, layout=layout)
     except ValidationError as error:
         raise SpecError(f"{path or 'the model'}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+    except InputError as error:
+        raise SpecError(f"{path or 'the model'}: {error}") from error.__cause__
+    except UnsupportedModel as error:
+        raise UnsupportedModel(f"{path}: {error}" if path else str(error)) from None
+
+
+def _take_initializers(graph: GraphProto, path: Path | None) -> dict[str, np.ndarray]:
+    arrays = {tensor.name: _array(tensor, path) for tensor in graph.initializer}
+    arrays |= {sparse.values.name: _dense(sparse, path) for sparse in graph.sparse_initializer}
+    graph.ClearField("initializer")
+    graph.ClearField("sparse_initializer")
+    return arrays
+
+
+def _take_constants(graph: GraphProto, path: Path | None) -> dict[str, np.ndarray]:
+    arrays = {}
+    for index, node in reversed(list(enumerate(graph.node))):
+        names = [attribute.name for attribute in node.attribute]
+        if node.op_type == "Constant" and len(node.output) == 1 and names in (["value"], ["sparse_value"]):
+            (held,) = node.attribute
+            arrays[node.output[0]] = _array(held.t, path) if held.name == "value" else _dense(held.sparse_tensor, path)
+            del graph.node[index]
+    return arrays
+
+
+def _dense(sparse: SparseTensorProto, path: Path | None) -> np.ndarray:
+    values, indices, name = _array(sparse.values, path), _array(sparse.indices, path), sparse.values.name
+    if math.prod(sparse.dims) > _MOST_SPARSE_ELEMENTS:
+        raise InputError(f"the sparse tensor {name!r} has over {_MOST_SPARSE_ELEMENTS:,} elements, which is the limit")
+    try:
+        array = np.zeros(sparse.dims, values.dtype)
+        # An index is flat, or has a position for each axis.
+        places = np.unravel_index(indices, array.shape) if indices.ndim == 1 else tuple(indices.T)
+        array.reshape(-1)[np.ravel_multi_index(places, array.shape)] = values.reshape(len(indices))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"it is damaged: the indices of the sparse tensor {name!r} do not fit it") from error
+    return array
 
 
 def _array(tensor: TensorProto, path: Path | None) -> np.ndarray:

@@ -5,38 +5,42 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto, checker, defs
+from onnx import ModelProto, ValueInfoProto, defs
 
 from clserve.errors import InputError, UnsupportedModel
 from clserve.graph.graph import Value, constant
-from clserve.graph.onnx import host
+from clserve.graph.onnx import doubles, host
+from clserve.graph.onnx.branches import flatten
 from clserve.graph.onnx.dtypes import dtype_of
-from clserve.graph.onnx.node import OnnxNode
+from clserve.graph.onnx.node import FIRST_OPSET, OnnxNode, known, standard_opset, version_of
 from clserve.graph.onnx.operators import OPERATORS
 from clserve.graph.onnx.operators.arithmetic import TRAINING_DROPOUT, is_training
+from clserve.graph.onnx.validation import check_nodes
 from clserve.graph.signature import Port
 from clserve.graph.tracer import Tracer
 from clserve.ops.limits import MAX_RANK
 from clserve.ops.spec import FLOAT32, FLOAT64, is_plain
 
-FIRST_OPSET = 7
 _MEASURES = "Shape", "Size"
 _REPEATS = "Expand", "ConstantOfShape", "Tile"
 _LARGEST_REPEAT_ON_HOST = 1000
+_CPU_SPECIFIC = "; ONNX Runtime writes it for one kind of CPU, so save at ORT_ENABLE_EXTENDED or use the original"
 
 
 class Network:
     def __init__(self, structure: bytes, weights: dict[str, np.ndarray]) -> None:
         proto = ModelProto.FromString(structure)
-        opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), FIRST_OPSET)
+        opset = standard_opset(proto.opset_import)
         self.outputs = list(dict.fromkeys(output.name for output in proto.graph.output))
         self._faults: dict[str, list[str]] = defaultdict(list)
+        weights = dict(weights)
+        self._nodes = _needed(flatten(proto.graph, opset, weights), self.outputs)
         self._constants = {name: constant(x, FLOAT32 if x.dtype == FLOAT64 else None) for name, x in weights.items()}
         declared = [entry for entry in proto.graph.input if entry.name not in weights]
-        self._nodes = _needed([OnnxNode(node, opset) for node in proto.graph.node], self.outputs)
-        self._check_wiring({entry.name for entry in declared}, proto.ir_version)
+        check_nodes(self._nodes, {*weights, *(entry.name for entry in declared)}, self.outputs, proto.ir_version)
         self._fold_constants()
         parameters = self._find_parameters({entry.name for entry in declared})
+        self._exact = doubles.mark_exact(self._nodes)
         self.inputs = [port for entry in declared if (port := self._port(entry, entry.name in parameters))]
         self._on_host = self._find_host_nodes(parameters)
         self._check_operators(opset)
@@ -48,21 +52,26 @@ class Network:
         values = self._constants | {port.name: x for port, x in zip(self.inputs, inputs, strict=True)}
         for node in self._nodes:
             try:
+                if _is_skipped(node, values):
+                    continue
                 with tracer.naming(str(node)):
-                    results = self._trace_node(tracer, node, [values[name] if name else None for name in node.inputs])
+                    results = self._trace_node(
+                        tracer, node, [values.get(name) if name else None for name in node.inputs]
+                    )
             except (ValueError, IndexError, ZeroDivisionError) as error:  # attributes that do not fit the shapes
                 raise InputError(f"at {node}, {error}") from (None if isinstance(error, InputError) else error)
             values.update(zip(node.outputs, results, strict=False))
-        return [values[name] for name in self.outputs]
+        with tracer.naming("output"):
+            return [doubles.narrowed(tracer, values[name]) for name in self.outputs]
 
     def _trace_node(self, tracer: Tracer, node: OnnxNode, inputs: list[Value | None]) -> Sequence[Value]:
         is_known = node in self._on_host and all(x is None or x.data is not None for x in inputs)
-        if is_known and node.kind not in _MEASURES and not self._is_large_repeat(node, inputs):
+        if is_known and node.kind not in (*_MEASURES, "If") and not self._is_large_repeat(node, inputs):
             return host.evaluate(node, inputs)
         operator = OPERATORS[node.kind]
         if not operator.moves_only and (odd := [x.dtype for x in inputs if x and not is_plain(x.dtype)]):
             raise InputError(f"{odd[0]} tensors can only be cast or moved")
-        results = operator.trace(tracer, node, *inputs)
+        results = operator.trace(tracer, node, *doubles.at_one_precision(tracer, node, inputs))
         results = [results] if isinstance(results, Value) else results
         if any(y.rank > MAX_RANK for y in results):
             raise InputError(f"a tensor has more than {MAX_RANK} axes")
@@ -73,26 +82,14 @@ class Network:
         sizes = inputs[-1].data if node in self._may_leave_host and inputs[-1] else None
         return sizes is not None and math.prod(sizes.tolist()) > _LARGEST_REPEAT_ON_HOST
 
-    def _check_wiring(self, inputs: set[str], ir_version: int) -> None:
-        context, defined = checker.C.CheckerContext(), {"", *inputs, *self._constants}
-        context.ir_version = max(ir_version, 3)
-        for node in self._nodes:
-            if missing := [name for name in node.inputs if name not in defined]:
-                raise InputError(f"it is not valid ONNX: {node} reads {missing[0]!r}, which nothing before it gives")
-            defined.update(node.outputs)
-            if node.kind in OPERATORS and node.kind != "Upsample" and node.opset <= defs.onnx_opset_version():
-                context.opset_imports = {"": node.opset, "ai.onnx": node.opset}
-                try:
-                    checker.check_node(node.proto, context)
-                except checker.ValidationError as error:
-                    if "deprecated" not in str(error):
-                        raise InputError(f"it is not valid ONNX: {node}: {str(error).splitlines()[0]}") from None
-        if not self.outputs or not defined.issuperset(self.outputs):
-            raise InputError(f"it is not valid ONNX: nothing gives its outputs {sorted({*self.outputs} - defined)}")
-
     def _fold_constants(self) -> None:
-        remaining = []
+        remaining, skipped = [], set[str]()
         for node in self._nodes:
+            if _is_skipped(node, self._constants):
+                skipped.update(node.outputs)
+                continue
+            if node.kind == "If":
+                node.inputs[:] = ["" if name in skipped else name for name in node.inputs]
             if host.can_evaluate(node) and all(name in self._constants for name in node.inputs if name):
                 try:
                     results = host.evaluate(node, [self._constants.get(name) for name in node.inputs])
@@ -102,8 +99,8 @@ class Network:
                 self._constants.update(zip(filter(None, node.outputs), results, strict=True))
             else:
                 remaining.append(node)
-        self._nodes = remaining
-        read = {*self.outputs, *(name for node in remaining for name in node.inputs)}
+        self._nodes = _needed(remaining, self.outputs)
+        read = {*self.outputs, *(name for node in self._nodes for name in node.inputs)}
         self._constants = {name: x for name, x in self._constants.items() if name in read}
 
     def _find_parameters(self, inputs: set[str]) -> set[str]:
@@ -150,7 +147,9 @@ class Network:
 
     def _faults_of(self, node: OnnxNode) -> Iterator[str]:
         if node.kind not in OPERATORS:
-            yield f"the operator {node.kind} is not supported"
+            yield f"the operator {node.kind} is not supported" + _CPU_SPECIFIC * node.kind.startswith(
+                "com.microsoft.nchwc"
+            )
             return
         if node.opset < FIRST_OPSET and _changed_before_first_opset(node):
             yield f"opset {node.opset} is older than {FIRST_OPSET}; use onnx.version_converter"
@@ -160,7 +159,7 @@ class Network:
             settings = [self._constants.get(name) for name in node.inputs[1:]]
             yield from [TRAINING_DROPOUT] * is_training(*settings)
         if not self._known.issuperset(_static_inputs(node)):
-            yield "a weight or a shape depends on a batch's data"
+            yield f"{'a condition' if node.kind == 'If' else 'a weight or a shape'} depends on a batch's data"
 
     def _port(self, entry: ValueInfoProto, is_parameter: bool) -> Port | None:
         tensor = entry.type.tensor_type
@@ -169,7 +168,13 @@ class Network:
             return None
         # Exporters mark a free axis with a name, with nothing, or with -1.
         sizes = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
-        return Port(entry.name, dtype, sizes if tensor.HasField("shape") else None, is_parameter)
+        computed = FLOAT32 if dtype == FLOAT64 and entry.name not in self._exact else dtype
+        return Port(entry.name, dtype, sizes if tensor.HasField("shape") else None, computed, is_parameter)
+
+
+def _is_skipped(node: OnnxNode, values: dict[str, Value]) -> bool:
+    """Whether it is in a branch that is known not to be taken."""
+    return any(name in values and known(values[name]).all() != value for name, value in node.guards)
 
 
 def _needed(nodes: list[OnnxNode], outputs: list[str]) -> list[OnnxNode]:
@@ -187,4 +192,4 @@ def _static_inputs(node: OnnxNode) -> list[str]:
 
 
 def _changed_before_first_opset(node: OnnxNode) -> bool:
-    return bool(defs.get_schema(node.kind, FIRST_OPSET).since_version > node.opset)
+    return node.version != version_of(node.proto, FIRST_OPSET)

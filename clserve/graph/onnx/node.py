@@ -1,20 +1,59 @@
 """An ONNX node with its attributes as Python values, and the table of the operators that run on a device."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, OperatorSetIdProto, TensorProto, defs, helper, numpy_helper
 
 from clserve.graph.graph import Value
+from clserve.ops.spec import FLOAT32, FLOAT64
+
+FIRST_OPSET = 7
+OPSET_KEY = "clserve.opset"  # in the metadata of a node that has another opset than its model
+_STANDARD = "", "ai.onnx"
+
+
+def standard_opset(imports: Iterable[OperatorSetIdProto]) -> int:
+    return next((entry.version for entry in imports if entry.domain in _STANDARD), FIRST_OPSET)
+
+
+def version_of(proto: NodeProto, opset: int) -> int | None:
+    """Of the standard's definition that holds for the node, if there is one.
+
+    That is the first where the opset is older, as when ONNX Runtime writes LayerNormalization into opset 14.
+    """
+    versions = _versions().get(proto.op_type, []) if proto.domain in _STANDARD else []
+    return max((version for version in versions if version <= opset), default=min(versions, default=None))
+
+
+@functools.cache
+def _versions() -> dict[str, list[int]]:
+    versions: dict[str, list[int]] = {}
+    for schema in defs.get_all_schemas_with_history():
+        if schema.domain == "":
+            versions.setdefault(schema.name, []).append(schema.since_version)
+    return versions
+
+
+class Guard(NamedTuple):
+    """A node in a branch of an If runs only if the condition has this value."""
+
+    condition: str
+    value: bool
 
 
 class OnnxNode:
-    def __init__(self, proto: NodeProto, opset: int) -> None:
-        self.proto = proto
-        self.opset = opset
-        self.kind = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+    is_exact = False  # an integer or a comparison depends on it, so its doubles stay doubles
+    feeds_wide_integer = False
+
+    def __init__(self, proto: NodeProto, opset: int, guards: tuple[Guard, ...] = ()) -> None:
+        self.proto, self.guards = proto, guards
+        opset = next((int(entry.value) for entry in proto.metadata_props if entry.key == OPSET_KEY), opset)
+        self.version = version_of(proto, opset)
+        self.opset = max(opset, self.version or opset)
+        self.kind = proto.op_type if proto.domain in _STANDARD else f"{proto.domain}.{proto.op_type}"
         self.inputs = list(proto.input)
         self.outputs = list(proto.output)
         self.data_inputs = self.inputs[:1] if self.kind == "CastLike" else self.inputs  # its second gives only a type
@@ -22,7 +61,7 @@ class OnnxNode:
     def __str__(self) -> str:
         return f"{self.kind} {self.proto.name or next(iter(self.outputs), '')!r}"
 
-    @cached_property
+    @functools.cached_property
     def _attributes(self) -> dict[str, Any]:
         return {attribute.name: _plain(helper.get_attribute_value(attribute)) for attribute in self.proto.attribute}
 
@@ -35,6 +74,10 @@ class OnnxNode:
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
+
+    def computed(self, declared: np.dtype) -> np.dtype:
+        """The dtype of a result that the model declares so."""
+        return FLOAT32 if declared == FLOAT64 and not self.is_exact else declared
 
 
 def _plain(value: object) -> object:
@@ -58,6 +101,7 @@ class Operator(NamedTuple):
     static: Sequence[int]  # the inputs whose data must be known when a plan is made
     refuse: Callable[[OnnxNode], str | None]  # what is unsupported about a node's attributes
     moves_only: bool  # it takes tensors of any dtype
+    float32_only: bool  # its kernel has no form for float64
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -68,9 +112,10 @@ def operator(
     static: Sequence[int] = (),
     refuse: Callable[[OnnxNode], str | None] = lambda node: None,
     moves_only: bool = False,
+    float32_only: bool = False,
 ) -> Callable[[T], T]:
     def register(trace: T) -> T:
-        OPERATORS.update(dict.fromkeys(kinds, Operator(trace, static, refuse, moves_only)))
+        OPERATORS.update(dict.fromkeys(kinds, Operator(trace, static, refuse, moves_only, float32_only)))
         return trace
 
     return register

@@ -3,21 +3,33 @@
 That happens in float64, and touches only the convolution's scale and bias: weights stay shared.
 """
 
+import functools
 from dataclasses import replace
 
 import numpy as np
 
 from clserve.graph.expression import NO_EPILOGUE
-from clserve.graph.graph import Graph, Node, joined
+from clserve.graph.graph import Graph, Node, Value, joined
 from clserve.graph.passes.absorbing import absorb_readers
 from clserve.graph.primitives import Convolve, Elementwise
+from clserve.ops.spec import is_float
 
 
 def fold_affine(graph: Graph) -> Graph:
-    return absorb_readers(graph, _folded)
+    rounded = {x for node in graph.nodes if _rounds(node) for x in node.inputs}
+    return absorb_readers(graph, functools.partial(_folded, rounded))
 
 
-def _folded(source: Node, node: Node) -> Node | None:
+def _rounds(node: Node) -> bool:
+    """Whether its result can depend on an input's last bit, in which `x / 3` and `x * (1 / 3)` differ."""
+    if not isinstance(node.primitive, Elementwise):
+        return False
+    return node.primitive.expression[-1].function in ("floor", "ceil", "round", "fmod") or not is_float(
+        node.output.dtype
+    )
+
+
+def _folded(rounded: set[Value], source: Node, node: Node) -> Node | None:
     conv, y = source.primitive, source.output
     if not isinstance(conv, Convolve) or conv.epilogue != NO_EPILOGUE or conv.quantization:
         return None
@@ -36,7 +48,7 @@ def _folded(source: Node, node: Node) -> Node | None:
                 scale, bias = (conv.scale, conv.bias - values) if comes_first else (-conv.scale, values - conv.bias)
             case "multiply":
                 scale, bias = conv.scale * values, conv.bias * values
-            case "divide" if comes_first:
+            case "divide" if comes_first and node.output not in rounded:
                 scale, bias = conv.scale / values, conv.bias / values
             case _:
                 return None

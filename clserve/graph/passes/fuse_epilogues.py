@@ -7,7 +7,7 @@ from clserve.graph.expression import MAX_EPILOGUE_NUMBERS, NO_EPILOGUE, Epilogue
 from clserve.graph.graph import Graph, Node, joined
 from clserve.graph.passes.absorbing import absorb_readers
 from clserve.graph.primitives import Convolve, Elementwise
-from clserve.ops.spec import is_float
+from clserve.ops.spec import is_narrow_float
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
@@ -18,7 +18,9 @@ def _fused(source: Node, node: Node) -> Node | None:
     conv, arithmetic, y = source.primitive, node.primitive, source.output
     if not isinstance(conv, Convolve) or conv.epilogue != NO_EPILOGUE or conv.quantization:
         return None
-    if not isinstance(arithmetic, Elementwise) or not all(is_float(step.dtype) for step in arithmetic.expression):
+    if not isinstance(arithmetic, Elementwise) or not all(
+        is_narrow_float(step.dtype) for step in arithmetic.expression
+    ):
         return None
     operands: list[Literal["sum", "residual"] | float] = []
     residuals = set()

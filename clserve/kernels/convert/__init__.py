@@ -3,10 +3,12 @@
 import numpy as np
 
 from clserve.kernels.builder import Builder
+from clserve.kernels.elementwise import copy
 from clserve.kernels.launch import GPU_GROUP, ceil_div, divisor, small_constant
 from clserve.kernels.tensor import Tensor, new_tensor, storage
+from clserve.kernels.view import view_of
 from clserve.ops import Normalize
-from clserve.ops.spec import Layout, Spec
+from clserve.ops.spec import FLOAT32, Layout, Spec
 
 _FEW_CHANNELS = 7
 _CPU_RUN = 4096
@@ -35,7 +37,9 @@ def convert(
         dtype = x.dtype if x.pending is None else builder.target.inner_float
     y = new_tensor(Spec(x.shape, dtype), layout, spare_channels)
     moves = layout != x.layout and len(x.shape) == 4 and x.shape[1] > 1 and x.shape[2:] != (1, 1)
-    if x.pending is not None or spare_channels or (moves and x.shape[1] <= _FEW_CHANNELS):
+    if x.pending is None and not np.can_cast(x.dtype, FLOAT32) and (moves or dtype != x.dtype):
+        copy(builder, view_of(x), view_of(y))  # the kernels below hold each element as a float32
+    elif x.pending is not None or spare_channels or (moves and x.shape[1] <= _FEW_CHANNELS):
         _by_pixel(builder, x, y)
     elif moves:
         _transpose(builder, x, y)

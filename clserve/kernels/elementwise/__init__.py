@@ -11,7 +11,7 @@ from clserve.kernels.expression import expression_defines, value_type
 from clserve.kernels.launch import ceil_div, divisor
 from clserve.kernels.tensor import c_type, storage
 from clserve.kernels.view import View, merged_axes
-from clserve.ops.spec import FLOAT16, Spec, is_float
+from clserve.ops.spec import FLOAT16, Spec, is_narrow_float
 
 _RANKS = 1, 3, 5, 12  # few, so that programs are shared
 _VECTORS_PER_RUN = 512
@@ -63,10 +63,10 @@ def evaluate(builder: Builder, expression: Expression, operands: Sequence[View],
 
 
 def _width(builder: Builder, expression: Expression, length: int, places: list[tuple[int, ...]], y: View) -> int:
-    """Vectors of integers and bools follow other rules than scalars, so they are only loaded and cast."""
-    integers = {index for index, step in enumerate(expression) if not is_float(step.dtype)}
+    """Vectors of integers, bools and doubles follow other rules than scalars, so they are only loaded and cast."""
+    others = {index for index, step in enumerate(expression) if not is_narrow_float(step.dtype)}
     for index, (function, arguments, _) in enumerate(expression):
-        if function not in (OPERAND, "cast") and integers.intersection((index, *arguments)):
+        if function not in (OPERAND, "cast") and others.intersection((index, *arguments)):
             return 1
     if builder.target.is_cpu:
         return builder.target.vector_width if length >= _SHORTEST_VECTOR_LINE else 1

@@ -73,15 +73,22 @@ FUNCTION floats op_exp(floats v) {
 #define op_exp exp
 #endif
 
+// For activations, which are approximations anyway. Programs are built with IEEE division, which is slow on a GPU.
+#ifdef __NV_CL_C_VERSION
+#define fast_divide(a, b) native_divide((floats)(a), b)  // within 2 ulp there; other vendors promise nothing
+#else
+#define fast_divide(a, b) ((a) / (b))
+#endif
+
 FUNCTION floats op_tanh(floats v) {
     const floats square = v * v;  // near zero the closed form would cancel, and the series is short
     const floats series = v + v * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315)));
-    return square < 0.0625f ? series : 1.0f - 2.0f / (op_exp(2.0f * v) + 1.0f);
+    return square < 0.0625f ? series : 1.0f - fast_divide(2.0f, op_exp(2.0f * v) + 1.0f);
 }
 
 // The normal distribution's mass below v. The polynomial fits its tail to a relative error of 2e-7.
 FUNCTION floats normal_mass(floats v) {
-    const floats t = 1.0f / (1.0f + 0.3f * (v < 0.0f ? -v : v));
+    const floats t = fast_divide(1.0f, 1.0f + 0.3f * (v < 0.0f ? -v : v));
     const floats high = -0.0566450144f + t * (0.209819637f + t * (-0.159354558f + t * 0.0362233714f));
     const floats fit = 0.119625866f + t * (0.120812181f + t * (0.0995135047f + t * (0.130005008f + t * high)));
     const floats tail = t * fit * op_exp(-0.5f * v * v);
@@ -94,8 +101,8 @@ FUNCTION floats op_erf(floats v) {
     return square < 0.0625f ? series : 2.0f * normal_mass(v * M_SQRT2_F) - 1.0f;
 }
 
-FUNCTION floats op_sigmoid(floats v) { return 1.0f / (1.0f + op_exp(-v)); }
-FUNCTION floats op_silu(floats v) { return v / (1.0f + op_exp(-v)); }
+FUNCTION floats op_sigmoid(floats v) { return fast_divide(1.0f, 1.0f + op_exp(-v)); }
+FUNCTION floats op_silu(floats v) { return fast_divide(v, 1.0f + op_exp(-v)); }
 FUNCTION floats op_gelu(floats v) { return v * normal_mass(v); }
 FUNCTION floats op_tanh_gelu(floats v) { return v * op_sigmoid(v * (1.59576912f + 0.0713548163f * v * v)); }
 FUNCTION floats op_hardswish(floats v) { return v * (op_clamp(v + 3.0f, 0.0f, 6.0f) * (1.0f / 6.0f)); }
@@ -105,14 +112,28 @@ FUNCTION floats op_softplus(floats v) { return (v < 0.0f ? 0.0f : v) + log1p(op_
 FUNCTION floats op_divide_or_zero(floats a, floats b) { return b == 0.0f ? 0.0f : a / b; }
 FUNCTION floats op_finite_or_zero(floats v) { return op_abs(v) < INFINITY ? v : 0.0f; }
 
-// Moves a value that is all but whole onto the whole number, before it is truncated.
-FUNCTION floats op_nudge(floats v) { return op_abs(v - rint(v)) <= 1e-6f * op_abs(v) ? rint(v) : v; }
-
 FUNCTION floats op_round_to_half(floats v) {
     VECTOR(ushort) stored;
     PASTE(VECTOR(vstore_half), _rte)(v, 0, (half *)&stored);
     return VECTOR(vload_half)(0, (const half *)&stored);
 }
+
+// The forms for doubles, one at a time, of the functions above that are not macros.
+#define double_clamp(v, low, high) op_minimum(op_maximum(v, low), high)
+#define double_exp exp
+#define double_tanh tanh
+#define double_erf erf
+#define double_sigmoid(v) (1 / (1 + exp(-(v))))
+#define double_gelu(v) ((v) * erfc(-(v) * M_SQRT1_2) / 2)
+#define double_tanh_gelu(v) ((v) * (1 + tanh(M_2_SQRTPI * M_SQRT1_2 * ((v) + 0.044715 * (v) * (v) * (v)))) / 2)
+#define double_hardswish(v) ((v) * double_clamp((v) + 3, 0, 6) / 6)
+#define double_hard_sigmoid(v, slope, shift) double_clamp((v) * (slope) + (shift), 0, 1)
+#define double_elu(v, alpha) ((v) < 0 ? (alpha) * expm1(v) : (v))
+#define double_softplus(v) (((v) < 0 ? 0 : (v)) + log1p(exp(-fabs(v))))
+#define double_divide_or_zero(a, b) ((b) == 0 ? 0 : (a) / (b))
+#define double_finite_or_zero(v) (isfinite(v) ? (v) : 0)
+// Moves a value that is all but whole onto the whole number, before it is truncated.
+#define double_nudge(v) (fabs((v) - rint(v)) <= 4 * DBL_EPSILON * fabs(v) ? rint(v) : (v))
 
 // The code of v in a small float format. The arguments from `sign` on are codes too.
 FUNCTION int op_small_float(float v, int mantissa_bits, int least_exponent, int sign, int largest, int minus_zero,

@@ -12,7 +12,7 @@ from clserve.kernels.move import dense
 from clserve.kernels.tensor import storage
 from clserve.kernels.view import View, merged_axes, new_view, row_major
 from clserve.ops.limits import MAX_RANK
-from clserve.ops.spec import FLOAT32, Spec, is_float
+from clserve.ops.spec import FLOAT16, FLOAT32, Spec
 
 _USUAL_RANK = 2
 
@@ -20,7 +20,7 @@ _USUAL_RANK = 2
 def matmul(builder: Builder, a: View, b: View, y: Spec) -> View:
     target, order, (*stack, rows, columns) = builder.target, row_major(len(y.shape)), y.shape
     tile_rows, vectors, width = (6, 2, target.vector_width) if target.is_cpu else (8, 1, 4)
-    if target.is_cpu and is_float(a.dtype) and a.dtype != FLOAT32:
+    if target.is_cpu and a.dtype == FLOAT16:
         a = dense(builder, a, a.order, FLOAT32)
     padded = _padded(builder, b, round_up(columns, vectors * width), a.dtype)
     strides = [x.expanded((*stack, *x.shape[-2:])).strides[:-2] for x in (a, padded)]

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clserve.graph.primitives import Resample, Taps
-from clserve.kernels.builder import Builder
+from clserve.graph.primitives import Gather, Resample, Taps
+from clserve.kernels.builder import Builder, IndexCheck
 from clserve.kernels.convert import convert
 from clserve.kernels.elementwise import copy
 from clserve.kernels.launch import Constant, divisor, small_constant
 from clserve.kernels.tensor import Tensor, c_type, storage
 from clserve.kernels.view import Order, View, around, dense_view, merged_axes, new_view, order_of, row_major
-from clserve.ops.spec import Layout, Spec, is_float
+from clserve.ops.spec import Layout, Spec, is_narrow_float
 
 _ONE_TAP = Taps(np.zeros((1, 1)), np.ones((1, 1)))
 
@@ -22,7 +22,7 @@ def dense(builder: Builder, x: View, order: Order, dtype: np.dtype | None = None
     if x.is_dense(order) and spec == x.spec:
         return dense_view(x.memory, spec, order)
     ordered = x.transposed(order)
-    if is_float(x.dtype) and x.offset == 0 and (matrices := _as_transposed_matrices(ordered)):
+    if is_narrow_float(x.dtype) and x.offset == 0 and (matrices := _as_transposed_matrices(ordered)):
         count, rows, columns = matrices
         source: Layout = "NCHW" if rows <= columns else "NHWC"
         tensor = Tensor(x.memory, Spec((count, min(rows, columns), max(rows, columns), 1), x.dtype), source)
@@ -65,20 +65,29 @@ def concat(builder: Builder, parts: Sequence[View], axis: int, y: Spec) -> View:
     return result
 
 
-def gather(builder: Builder, x: View, indices: View, axis: int, shape: tuple[int, ...]) -> View:
-    order, word = x.order, np.dtype(f"u{x.dtype.itemsize}")
+def gather(builder: Builder, primitive: Gather, x: View, indices: View, shape: tuple[int, ...]) -> View:
+    (axis,), order, word = primitive.axes, x.order, np.dtype(f"u{x.dtype.itemsize}")
+    check = (builder.bad_index, _add_index_check(builder, x.shape[axis])) if primitive.checked else ()
     y = new_view(Spec(shape, x.dtype), order)
     outer, inner = around(shape, order, axis, axis)
     width = builder.target.width_for(inner, word)
     builder.launch_grid(
         "move/gather.cl",
-        storage(word, word, width, c_type(word)) | {"INDEX": c_type(indices.dtype)},
+        storage(word, word, width, c_type(word)) | {"INDEX": c_type(indices.dtype), "CHECKED": primitive.checked},
         outer * shape[axis],
         inner // width,
         *(dense(builder, x, order).memory, dense(builder, indices, (0,)).memory, y.memory),
-        *(x.shape[axis], divisor(shape[axis])),
+        *(*check, x.shape[axis], divisor(shape[axis])),
     )
     return y
+
+
+def _add_index_check(builder: Builder, size: int) -> int:
+    if not builder.index_checks:
+        zeros = np.zeros(builder.bad_index.elements, np.int64)
+        copy(builder, *(dense_view(each, Spec.of(zeros), (0,)) for each in (small_constant(zeros), builder.bad_index)))
+    builder.index_checks.append(IndexCheck(builder.work.layers[0], size))
+    return len(builder.index_checks)
 
 
 def resample(builder: Builder, primitive: Resample, x: View, y: Spec) -> View:

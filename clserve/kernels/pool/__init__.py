@@ -11,7 +11,7 @@ from clserve.kernels.launch import ceil_div, divisor, round_up
 from clserve.kernels.target import Target
 from clserve.kernels.tensor import Tensor, c_type, new_tensor, storage
 from clserve.ops.pooling import WindowPooling
-from clserve.ops.spec import FLOAT16, FLOAT32, Spec
+from clserve.ops.spec import FLOAT16, FLOAT32, FLOAT64, Spec, is_narrow_float
 from clserve.ops.window import Axis
 
 # Totals are built in stages of short runs. That keeps float sums accurate, and fills the device at any shape.
@@ -126,6 +126,7 @@ def _reduction(kind: ReduceKind, dtype: np.dtype, target: Target) -> dict[str, i
     return {
         "REDUCTION": kind.upper(),
         "INTEGERS": integers,
+        "DOUBLES": dtype == FLOAT64,
         "HAS_PTX": target.tensor_cores,
         "SMALLEST": f"{limits}_MIN" if dtype.kind == "i" else 0,
         "LARGEST": integers and f"{limits}_MAX",
@@ -133,7 +134,7 @@ def _reduction(kind: ReduceKind, dtype: np.dtype, target: Target) -> dict[str, i
 
 
 def _total_dtype(kind: ReduceKind, dtype: np.dtype, cells: int) -> np.dtype:
-    if dtype.kind == "f":
+    if is_narrow_float(dtype):
         return FLOAT32
     if dtype.itemsize >= 4 or kind in ("sum", "product"):
         return dtype if dtype.itemsize == 8 else np.dtype(np.int64)

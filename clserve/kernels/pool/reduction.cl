@@ -26,7 +26,7 @@
 #endif
 #define TERM(v) (REDUCTION == ROOT_MEAN_SQUARE ? (v) * (v) : (v))
 
-#if HAS_PTX && REDUCTION == MAX && !INTEGERS
+#if HAS_PTX && REDUCTION == MAX && !INTEGERS && !DOUBLES
 // One instruction in place of three, which decides whether a GPU keeps up with its memory.
 FUNCTION VALUE combine_one(VALUE total, VALUE v) {
 #ifdef HALF_PAIRS  // each value is the bits of two halves, which need no converting
@@ -41,7 +41,7 @@ FUNCTION values combine(values total, values v) {
     UNROLL for (int i = 0; i < WIDTH; i++) a.lane[i] = combine_one(a.lane[i], b.lane[i]);
     return a.all;
 }
-#elif IS_CPU && REDUCTION == MAX && !INTEGERS && WIDTH > 1
+#elif IS_CPU && REDUCTION == MAX && !INTEGERS && !DOUBLES && WIDTH > 1
 // A CPU's maximum keeps a NaN total, and a true comparison is all ones, which is a NaN.
 FUNCTION float combine_one(float total, float v) { return COMBINE(total, v); }
 FUNCTION values combine(values total, values v) {

@@ -11,7 +11,7 @@ from clserve.kernels.move import dense
 from clserve.kernels.pool import pool_globally
 from clserve.kernels.tensor import Tensor, storage
 from clserve.kernels.view import View, around, dense_view, new_view
-from clserve.ops.spec import FLOAT32, Spec, is_float
+from clserve.ops.spec import FLOAT32, Spec, is_narrow_float
 
 _TEAM = 32
 
@@ -22,7 +22,7 @@ def reduce(builder: Builder, primitive: Reduce, x: View, y: Spec) -> View:
     x = dense(builder, x, order)
     long_axes = (axis for axis in order if x.shape[axis] > 1)
     runs = [list(run) for reduced, run in itertools.groupby(long_axes, primitive.axes.__contains__) if reduced]
-    dtype = FLOAT32 if len(runs) > 1 and is_float(y.dtype) else y.dtype  # partial sums are never rounded
+    dtype = FLOAT32 if len(runs) > 1 and is_narrow_float(y.dtype) else y.dtype  # partial sums are never rounded
     for run in runs[::-1] or [[primitive.axes[0]]]:
         outer, inner = around(x.shape, order, run[0], run[-1])
         images = Spec((outer, inner, math.prod(x.shape[axis] for axis in run), 1), x.dtype)

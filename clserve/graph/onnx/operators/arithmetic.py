@@ -7,9 +7,10 @@ import numpy as np
 
 from clserve.errors import InputError
 from clserve.graph.graph import Value, constant
+from clserve.graph.onnx.dtypes import float_for
 from clserve.graph.onnx.node import OnnxNode, known, operator
 from clserve.graph.tracer import Tracer
-from clserve.ops.spec import FLOAT32, is_float
+from clserve.ops.spec import FLOAT32, FLOAT64, is_float
 
 BOOL = np.dtype(bool)
 TRAINING_DROPOUT = "dropout is in training mode; call model.eval() before you export the model"
@@ -105,11 +106,15 @@ def remainder(t: Tracer, node: OnnxNode, a: Value, b: Value) -> Value:
 def power(t: Tracer, node: OnnxNode, x: Value, exponent: Value) -> Value:
     if not (is_float(x.dtype) or is_float(exponent.dtype)):
         return t.apply("whole_power", x, exponent)
-    if not is_float(x.dtype):  # a float's last bit must not decide between 63 and 64
-        return t.cast(t.apply("nudge", t.apply("power", t.cast(x, FLOAT32), t.cast(exponent, FLOAT32))), x.dtype)
     is_number = exponent.data is not None and exponent.spec.size == 1 and exponent.rank <= x.rank
-    if is_number and (count := known(exponent).item()) in (2, 3):
-        return functools.reduce(functools.partial(t.apply, "multiply"), [x] * int(count))
+    number = known(exponent).item() if is_number else None
+    # `pow` may be off in its last bits, which must not decide between 63 and 64 where a rounding follows.
+    if number in (1, 2, 3):
+        return functools.reduce(functools.partial(t.apply, "multiply"), [x] * int(number))
+    if number == 0.5:
+        return t.cast(t.apply("sqrt", x if is_float(x.dtype) else t.cast(x, float_for(x.dtype))), x.dtype)
+    if not is_float(x.dtype):
+        return t.cast(t.apply("nudge", t.apply("power", t.cast(x, FLOAT64), t.cast(exponent, FLOAT64))), x.dtype)
     return t.apply("power", x, t.cast(exponent, x.dtype if is_float(exponent.dtype) else FLOAT32))
 
 

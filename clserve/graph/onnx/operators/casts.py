@@ -5,7 +5,7 @@ import numpy as np
 
 from clserve.errors import InputError
 from clserve.graph.graph import Value, constant
-from clserve.graph.onnx.dtypes import dtype_of
+from clserve.graph.onnx.dtypes import dtype_of, is_wide_integer
 from clserve.graph.onnx.node import OnnxNode, operator
 from clserve.graph.tracer import Tracer
 from clserve.ops.spec import FLOAT16, FLOAT32, FLOAT64, is_float, is_plain
@@ -25,7 +25,12 @@ def _refuse(node: OnnxNode) -> str | None:
 def cast(t: Tracer, node: OnnxNode, x: Value) -> Value:
     dtype = dtype_of(node.get("to"))
     assert dtype is not None
-    return _cast(t, x, FLOAT32 if dtype == FLOAT64 else dtype, node.get("saturate", True))
+    return _cast(
+        t,
+        x,
+        dtype if x.dtype == FLOAT64 or is_wide_integer(x.dtype) else node.computed(dtype),
+        node.get("saturate", True),
+    )
 
 
 @operator("CastLike", moves_only=True)

@@ -14,7 +14,7 @@ from clserve.ops.spec import float_result
 from clserve.ops.window import Axis
 
 
-@operator("Conv", "ConvTranspose", static=(1, 2), refuse=refuse_past_3d)
+@operator("Conv", "ConvTranspose", static=(1, 2), refuse=refuse_past_3d, float32_only=True)
 def convolve(t: Tracer, node: OnnxNode, x: Value, weight: Value, bias: Value | None = None) -> Value:
     transposed, groups = node.kind == "ConvTranspose", node.get("group", 1)
     axes = (transposed_axes if transposed else sliding_axes)(node, x, weight.shape[2:])

@@ -2,9 +2,10 @@
 
 from clserve.errors import InputError
 from clserve.graph.graph import Value
+from clserve.graph.onnx.dtypes import float_for
 from clserve.graph.onnx.node import OnnxNode, operator
 from clserve.graph.tracer import Tracer
-from clserve.ops.spec import FLOAT32, is_float
+from clserve.ops.spec import is_float
 
 
 @operator("MatMul")
@@ -19,14 +20,15 @@ def gemm(t: Tracer, node: OnnxNode, a: Value, b: Value, c: Value | None = None) 
         raise InputError(f"the shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
     if node.get("transA") and a.rank > 1:
         a = t.transpose(a, (*range(a.rank - 2), -1, -2))
-    y = _scaled(t, matmul(t, node, a, t.transpose(b, (1, 0)) if node.get("transB") else b), node.get("alpha", 1))
+    y = scaled(t, matmul(t, node, a, t.transpose(b, (1, 0)) if node.get("transB") else b), node.get("alpha", 1))
     if c is not None and node.get("beta", 1):
-        c = _scaled(t, c, node.get("beta", 1))
-        y = t.apply("add", y, c) if y.dtype == c.dtype else t.apply("add", t.cast(y, FLOAT32), t.cast(c, FLOAT32))
+        c = scaled(t, c, node.get("beta", 1))
+        shared = y.dtype if y.dtype == c.dtype else float_for(a.dtype)
+        y = t.apply("add", t.cast(y, shared), t.cast(c, shared))
     return t.cast(y, a.dtype)
 
 
-def _scaled(t: Tracer, x: Value, factor: float) -> Value:
+def scaled(t: Tracer, x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    return t.apply("multiply", x if is_float(x.dtype) or factor.is_integer() else t.cast(x, FLOAT32), factor)
+    return t.apply("multiply", x if is_float(x.dtype) or factor.is_integer() else t.cast(x, float_for(x.dtype)), factor)

@@ -52,7 +52,7 @@ def group_norm(t: Tracer, node: OnnxNode, x: Value, scale: Value, bias: Value) -
     return _affine(t, t.reshape(standard, x.shape), scale, bias)
 
 
-@operator("LayerNormalization")
+@operator("LayerNormalization", float32_only=True)
 def layer_norm(t: Tracer, node: OnnxNode, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
     axis, epsilon = axis_of(x, node.get("axis", -1)), node.get("epsilon", 1e-5)
     standard, mean, variance = _standardize(t, x, range(axis, x.rank), epsilon)
@@ -79,7 +79,7 @@ def lp_norm(t: Tracer, node: OnnxNode, x: Value) -> Value:
     return t.apply("divide_or_zero", x, norm)
 
 
-@operator("LRN")
+@operator("LRN", float32_only=True)
 def local_response_norm(t: Tracer, node: OnnxNode, x: Value) -> Value:
     size, last = node.get("size"), (0, *range(2, x.rank), 1)
     squares = t.transpose(t.apply("multiply", x, x), last)

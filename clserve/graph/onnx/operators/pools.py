@@ -14,20 +14,20 @@ from clserve.ops import AvgPool, MaxPool, Op
 from clserve.ops.window import Axis
 
 
-@operator("MaxPool", refuse=refuse_past_3d)
+@operator("MaxPool", refuse=refuse_past_3d, float32_only=True)
 def max_pool(t: Tracer, node: OnnxNode, x: Value) -> list[Value]:
     axes = sliding_axes(node, x, node.get("kernel_shape"))
     y = _pool(t, x, axes, functools.partial(MaxPool, ceil_mode=_rounds_up(node)))
     return [y, _places_of_maxima(t, x, y, axes, node.get("storage_order"))] if node.wants(1) else [y]
 
 
-@operator("AveragePool", refuse=refuse_past_3d)
+@operator("AveragePool", refuse=refuse_past_3d, float32_only=True)
 def average_pool(t: Tracer, node: OnnxNode, x: Value) -> Value:
     make = functools.partial(AvgPool, ceil_mode=_rounds_up(node), count_include_pad=bool(node.get("count_include_pad")))
     return _pool(t, x, sliding_axes(node, x, node.get("kernel_shape")), make)
 
 
-@operator("LpPool", refuse=refuse_past_3d)
+@operator("LpPool", refuse=refuse_past_3d, float32_only=True)
 def lp_pool(t: Tracer, node: OnnxNode, x: Value) -> Value:
     axes, power = sliding_axes(node, x, node.get("kernel_shape")), node.get("p", 2)
     if _rounds_up(node):  # the overhang becomes padding, so that every window has the same count

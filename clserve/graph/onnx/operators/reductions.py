@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from clserve.graph.graph import Value
+from clserve.graph.onnx.dtypes import float_for
 from clserve.graph.onnx.node import OnnxNode, operator
 from clserve.graph.tracer import Tracer, axis_of
-from clserve.ops.spec import FLOAT32, is_float
+from clserve.ops.spec import is_float
 
 _KINDS = "Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"
 _UINT8 = np.dtype(np.uint8)
@@ -25,9 +26,8 @@ def reduce(t: Tracer, node: OnnxNode, x: Value, axes: Value | None = None) -> Va
             else t.apply("equal", t.reduce("max", t.apply("equal", wide, 0), along), 0)
         )
     else:
-        y = _reduce(
-            t, kind, x if is_float(x.dtype) or kind not in ("L2", "LogSum", "LogSumExp") else t.cast(x, FLOAT32), along
-        )
+        needs_floats = kind in ("L2", "LogSum", "LogSumExp") and not is_float(x.dtype)
+        y = _reduce(t, kind, t.cast(x, float_for(x.dtype)) if needs_floats else x, along)
     return _kept(t, node, t.cast(y, x.dtype), along)
 
 
@@ -70,7 +70,7 @@ def _kept(t: Tracer, node: OnnxNode, y: Value, axes: list[int]) -> Value:
     )
 
 
-@operator("Softmax", "LogSoftmax")
+@operator("Softmax", "LogSoftmax", float32_only=True)
 def softmax(t: Tracer, node: OnnxNode, x: Value) -> Value:
     axis = axis_of(x, node.get("axis", -1 if node.opset >= 13 else 1))
     lines = x if node.opset >= 13 else t.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))

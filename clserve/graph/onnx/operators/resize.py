@@ -7,11 +7,12 @@ import numpy as np
 
 from clserve.errors import InputError
 from clserve.graph.graph import Value, constant
+from clserve.graph.onnx.dtypes import float_for
 from clserve.graph.onnx.node import OnnxNode, known, operator
 from clserve.graph.primitives import Resample, Taps
 from clserve.graph.tracer import Tracer, axis_of, resized
 from clserve.ops.limits import MAX_PAD
-from clserve.ops.spec import FLOAT32, is_float
+from clserve.ops.spec import FLOAT64, is_float, is_narrow_float
 
 _MODES = "nearest", "linear", "bilinear", "cubic"
 _TRANSFORMS = (
@@ -47,11 +48,11 @@ def resize(t: Tracer, node: OnnxNode, x: Value, *operands: Value | None) -> Valu
     tables = {index: _taps(node, axes[index], at) for index, at in places.items()}
 
     y = x
-    if not is_float(x.dtype) and node.get("mode", "nearest") == "nearest":
+    if not is_narrow_float(x.dtype) and node.get("mode", "nearest") == "nearest":
         for index, taps in tables.items():
             y = t.gather(y, constant(taps.indices[:, 0]), index)
     elif tables:
-        y = _blend(t, x if is_float(x.dtype) else t.cast(x, FLOAT32), tables)
+        y = _blend(t, x if is_float(x.dtype) else t.cast(x, float_for(x.dtype)), tables)
         if not is_float(x.dtype):
             y = t.cast(t.apply("round", t.apply("clamp", y, np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)), x.dtype)
     if crops:
@@ -63,6 +64,14 @@ def resize(t: Tracer, node: OnnxNode, x: Value, *operands: Value | None) -> Valu
 
 
 def _blend(t: Tracer, x: Value, tables: dict[int, Taps]) -> Value:
+    if x.dtype == FLOAT64:  # for which resample.cl has no form
+        for index, taps in tables.items():
+            weights = constant(taps.weights.reshape(*taps.weights.shape, *[1] * (x.rank - index - 1)), FLOAT64)
+            sums = t.reduce(
+                "sum", t.apply("multiply", t.gather(x, constant(taps.indices), index), weights), [index + 1]
+            )
+            x = t.reshape(sums, resized(x.shape, index, len(taps.indices)))
+        return x
     remaining = sorted(tables)
     while remaining:
         last = remaining.pop()

@@ -10,7 +10,6 @@ from clserve.graph.graph import Value, constant
 from clserve.graph.onnx.node import OnnxNode, known, operator
 from clserve.graph.tracer import Tracer, axis_of
 from clserve.ops import Pad
-from clserve.ops.spec import FLOAT32, FLOAT64
 
 _TO_THE_END = 2**31 - 1
 
@@ -18,6 +17,13 @@ _TO_THE_END = 2**31 - 1
 @operator("Identity", moves_only=True)
 def identity(t: Tracer, node: OnnxNode, x: Value) -> Value:
     return x
+
+
+@operator("If", static=(0,), moves_only=True)
+def choose_branch(t: Tracer, node: OnnxNode, condition: Value, *results: Value | None) -> list[Value]:
+    """As `branches.flatten` leaves it. The branch that is not taken has no results."""
+    t.branches.append(taken := bool(known(condition).item()))
+    return [y for y in (results[: len(node.outputs)] if taken else results[len(node.outputs) :]) if y]
 
 
 @operator("Shape", moves_only=True)
@@ -33,7 +39,7 @@ def size_of(t: Tracer, node: OnnxNode, x: Value) -> Value:
 @operator("ConstantOfShape", static=(0,))
 def constant_of_shape(t: Tracer, node: OnnxNode, shape: Value) -> Value:
     value = node.get("value", np.zeros(1, np.float32)).reshape(())
-    return t.expand(constant(value, FLOAT32 if value.dtype == FLOAT64 else None), known(shape).tolist())
+    return t.expand(constant(value, node.computed(value.dtype)), known(shape).tolist())
 
 
 @operator("Reshape", static=(1,), moves_only=True)
@@ -114,7 +120,7 @@ def slice_axes(t: Tracer, node: OnnxNode, x: Value, *operands: Value | None) -> 
 
 @operator("Gather", moves_only=True)
 def gather(t: Tracer, node: OnnxNode, x: Value, indices: Value) -> Value:
-    return t.gather(x, indices, axis_of(x, node.get("axis", 0)))
+    return t.gather(x, indices, axis_of(x, node.get("axis", 0)), checked=True)
 
 
 @operator("DepthToSpace", moves_only=True)
