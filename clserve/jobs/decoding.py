@@ -80,21 +80,23 @@ class ArrayDecoder(NamedTuple):
 
     shapes: dict[str, RowShape]
     one_shape: bool
+    keeps_doubles: bool = False  # else they are narrowed here, as a device would do anyway
 
     def __call__(self, stored: Stored) -> Row:
         if isinstance(stored, dict):
-            return {name: _as_row(array, self.shapes[name]) for name, array in stored.items()}
+            return {name: self._as_row(array, self.shapes[name]) for name, array in stored.items()}
         if isinstance(stored, bytes) and not stored:
             raise InputError("the file is empty")
-        return _as_row(parse_npy(stored) if isinstance(stored, bytes) else stored, next(iter(self.shapes.values())))
+        return self._as_row(
+            parse_npy(stored) if isinstance(stored, bytes) else stored, next(iter(self.shapes.values()))
+        )
 
-
-def _as_row(array: np.ndarray, shape: RowShape) -> np.ndarray:
-    if shape is not None:
-        sizes = [size or 0 for size in shape]
-        if array.ndim == len(shape) + 1 and len(array) == 1:  # saved as a batch of one
-            array = array[0, ...]
-        elif array.ndim <= 1 and array.size == math.prod(sizes) > 0:  # as tables often hold them
-            array = array.reshape(sizes)
-    wide = array.dtype.kind == "f" and array.dtype.itemsize > 4  # a device would narrow it anyway
-    return array.astype(np.float32 if wide else array.dtype.newbyteorder("="), copy=False)
+    def _as_row(self, array: np.ndarray, shape: RowShape) -> np.ndarray:
+        if shape is not None:
+            sizes = [size or 0 for size in shape]
+            if array.ndim == len(shape) + 1 and len(array) == 1:  # saved as a batch of one
+                array = array[0, ...]
+            elif array.ndim <= 1 and array.size == math.prod(sizes) > 0:  # as tables often hold them
+                array = array.reshape(sizes)
+        wide = array.dtype.kind == "f" and array.dtype.itemsize > 4 and not self.keeps_doubles
+        return array.astype(np.float32 if wide else array.dtype.newbyteorder("="), copy=False)

@@ -29,7 +29,7 @@ class Fit(NamedTuple):
 
 class Fitter:
     def __init__(self, spec: JobSpec, op: Op, images: bool) -> None:
-        self._spec, self._op, self._images = spec, op, images
+        self._spec, self.op, self._images = spec, op, images
         self.layout: Layout = "NHWC" if images else spec.input_layout or spec.model_layout
         self.fit = functools.lru_cache(_FORMS_KEPT)(self._fit)
         self._normalized = functools.cache(self._with_normalize)
@@ -49,12 +49,20 @@ class Fitter:
     def row_shapes(self) -> dict[str, RowShape]:
         """Of each input, as the job's files hold it."""
         if not self._ports:
-            return {"": None if all(isinstance(leaf, Pad) for leaf in leaves(self._op)) else (None,) * 3}
+            return {"": None if all(isinstance(leaf, Pad) for leaf in leaves(self.op)) else (None,) * 3}
         order = (1, 2, 3) if self._ports_layout == self.layout else (2, 3, 1) if self.layout == "NHWC" else (3, 1, 2)
         return {
             port.name: port.sizes and (tuple(port.sizes[n] for n in order) if len(port.sizes) == 4 else port.sizes[1:])
             for port in self._ports
         }
+
+    def with_row_axis(self, outputs: list[str]) -> "Fitter":
+        """For a model that runs one row at a time, and gives these outputs without a batch axis."""
+        *others, last = leaves(self.op)
+        if not outputs or not isinstance(last, Model):
+            return self
+        last = last._with_row_axis(outputs)
+        return Fitter(self._spec, Sequential(*others, last, name=self.op.label) if others else last, self._images)
 
     def _fit(self, form: Form, rows: int) -> Fit:
         """Raises `InputError` if they do not fit."""
@@ -69,19 +77,19 @@ class Fitter:
             given = " and ".join(f"{dtype} of shape {shape}" for _, shape, dtype in form)
             given = f"an image of {form[0][1][0]}x{form[0][1][1]}" if self._images else f"a row of {given}"
             # Neither the job's own layers nor the advice for programs would help its user.
-            cause = str(error).split(f"({self._op.label}), ", last is not self._op)[-1].split(". Put ops.Norm")[0]
-            raise InputError(f"{self._op.label} cannot take {given}: {cause}.{self._advice(form)}") from None
+            cause = str(error).split(f"({self.op.label}), ", last is not self.op)[-1].split(". Put ops.Norm")[0]
+            raise InputError(f"{self.op.label} cannot take {given}: {cause}.{self._advice(form)}") from None
 
     def _candidates(self, dtype: np.dtype) -> list[Op]:
         if self._spec.mean or self._spec.std:
             if dtype != np.uint8 and dtype.kind != "f":
                 raise InputError(f"--mean and --std are for uint8 or for floats from 0 to 1, got {dtype}")
             return [self._normalized(1 / 255 if dtype == np.uint8 else 1)]
-        return [self._op, self._normalized(1 / 255)] if self._images else [self._op]
+        return [self.op, self._normalized(1 / 255)] if self._images else [self.op]
 
     def _with_normalize(self, scale: float) -> Op:
         normalize = Normalize(mean=self._spec.mean or (0,), std=self._spec.std or (1,), scale=scale)
-        return Sequential(normalize, self._op, name=self._op.label)
+        return Sequential(normalize, self.op, name=self.op.label)
 
     def _through(self, op: Op, batch: dict[str | None, np.ndarray]) -> Fit:
         results = op._infer(describe(op, as_batch(op, batch.get(None, batch)), self.layout))

@@ -1,35 +1,28 @@
 """Tries a job on a sample of its inputs, so that mistakes show before any worker starts."""
 
-import contextlib
 import hashlib
 import json
 import logging
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from clserve.errors import Error, InputError
-from clserve.jobs.decoding import MODES, ArrayDecoder, ImageDecoder
+from clserve.errors import InputError
+from clserve.jobs.decoding import ArrayDecoder, ImageDecoder
 from clserve.jobs.fitting import Fit, Fitter
 from clserve.jobs.model import Loaded, load_labels
 from clserve.jobs.output.columns import Columns, Signature
 from clserve.jobs.output.manifest import Manifest
 from clserve.jobs.output.pictures import Pictures
-from clserve.jobs.places import reason
-from clserve.jobs.reading import Form, Reader, form_of
+from clserve.jobs.reading import Form, Reader
 from clserve.jobs.sources.files import Files
 from clserve.jobs.sources.npy import NpyRows
 from clserve.jobs.sources.source import Source
 from clserve.jobs.spec import JobSpec
+from clserve.jobs.trial import takes_one_row, try_model
 from clserve.specs.problems import suggestion
 
 logger = logging.getLogger(__name__)
 
-_MOST_SAMPLES = 100
-_MOST_MISFITS = 10
 _BATCH_BYTES = 8 << 20  # of a batch or of its result, unless the user gives a batch size
 _READ_BYTES = 64 << 20  # at which a read ends early, since its inputs are larger than the sample
 _MOST_FILES, _MOST_ROWS = 64, 2048
@@ -52,7 +45,7 @@ class Plan:
 
     def fit(self, form: Form, rows: int, signature: Signature) -> Fit:
         """Raises `InputError` unless such a batch gives results that go with the output's others."""
-        rows = self.reader.fixed_rows or rows
+        rows = self.reader.fixed_rows or max(rows, self.reader.min_rows)
         fit = self.fitter.fit(form, rows)
         if (found := _signature(fit, rows, self.columns, self.pictures)) != signature:
             raise InputError(f"its result would be {found}, as dtype and axes, but the output has {signature}")
@@ -68,27 +61,27 @@ def make_plan(spec: JobSpec, model: Loaded, source: Source) -> Plan:
     if images:
         decoder = ImageDecoder(spec.resize, spec.crop, spec.interpolation, spec.max_pixels)
     else:
-        decoder = ArrayDecoder(fitter.row_shapes, one_shape=isinstance(source, NpyRows))
-    rows = fitter.declared_rows or 2  # not 1, which an output without a row for each input might have too
-    sample, form, fit = _first_fit(source, decoder, fitter, rows)
+        decoder = ArrayDecoder(fitter.row_shapes, isinstance(source, NpyRows), model.op._takes_doubles)
+    fitter, sample, form, rows, fixed_rows = try_model(spec, source, decoder, fitter)
+    fit = fitter.fit(form, rows)
     if isinstance(decoder, ImageDecoder):
         decoder = decoder._replace(channels=form[0][1][-1])
 
     columns = _columns(spec, fit, fitter)
     pictures = Pictures(spec.images, *spec.image_range, fitter.layout == "NHWC") if spec.images else None
     signature = _signature(fit, rows, columns, pictures)
-    fixed_rows = None if _takes(fitter, form, rows + 1) else rows
+    min_rows = 1 if fixed_rows or takes_one_row(fitter, form, fit) else 2
     batch_size = _batch_size(spec, source, max(fit.input_bytes, fit.result_bytes) // rows, fixed_rows)
     share = fit.input_bytes / max(fit.input_bytes, fit.result_bytes, 1)
     most_bytes = max(int(_READ_BYTES * share), 2 * batch_size * fit.input_bytes // rows)
 
     settings = _settings(spec, model, source, columns)
-    if not model.op.rows_independent and not fixed_rows:
+    if not fitter.op.rows_independent and not fixed_rows:
         logger.warning("%r may mix the rows of a batch, so a result can depend on its neighbours.", model.op.label)
         settings["batch_size"] = batch_size
     return Plan(
         fitter,
-        Reader(decoder, most_bytes, fixed_rows),
+        Reader(decoder, most_bytes, fixed_rows, min_rows),
         columns,
         pictures,
         batch_size,
@@ -96,48 +89,6 @@ def make_plan(spec: JobSpec, model: Loaded, source: Source) -> Plan:
         sample,
         Manifest(input=source.origin, settings=settings, columns=signature),
     )
-
-
-def _first_fit(source: Source, decode: ImageDecoder | ArrayDecoder, fitter: Fitter, rows: int) -> tuple[int, Form, Fit]:
-    unreadable, misfits = dict[int, str](), dict[int, str]()
-    spread = np.linspace(0, len(source) - 1, _MOST_SAMPLES).astype(np.int64)
-    # In rounds that each cross the whole list, since a few misfits end the search, and neighbours are alike.
-    for number in dict.fromkeys(spread.reshape(_MOST_MISFITS, -1).T.ravel().tolist()):
-        try:
-            (stored,) = source.portion(np.array([number]))()
-            if isinstance(stored, Exception):
-                raise stored
-            forms = list(_variants(form_of(decode(stored)), decode))
-        except ValueError as error:
-            unreadable[number] = reason(error)
-            continue
-        for form in forms:
-            try:
-                return number, form, fitter.fit(form, rows)
-            except InputError as error:
-                misfits.setdefault(number, str(error))
-        if len(misfits) == _MOST_MISFITS:
-            break
-    reasons = misfits or unreadable
-    commonest = Counter(reasons.values()).most_common(1)[0][0]
-    example = source.ids[next(number for number in reasons if reasons[number] == commonest)].as_py()
-    tried = f"{len(misfits) + len(unreadable)} inputs that were tried"
-    raise (InputError if misfits else Error)(f"none of the {tried} can be used. For {example!r}: {commonest}")
-
-
-def _variants(form: Form, decoder: ImageDecoder | ArrayDecoder) -> Iterator[Form]:
-    """An image can be given as many channels as the model takes."""
-    if isinstance(decoder, ArrayDecoder):
-        yield form
-    else:
-        ((name, shape, dtype),) = form
-        yield from (((name, (*shape[:2], channels), dtype),) for channels in MODES)
-
-
-def _takes(fitter: Fitter, form: Form, rows: int) -> bool:
-    with contextlib.suppress(InputError):
-        return bool(fitter.fit(form, rows))
-    return False
 
 
 def _columns(spec: JobSpec, fit: Fit, fitter: Fitter) -> Columns:
