@@ -1,9 +1,12 @@
 """One run at a time owns an output, and one that has lost it can add nothing."""
 
+import errno
 import json
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -88,3 +91,22 @@ def test_a_run_that_stood_still_can_commit_nothing_once_it_is_taken_over(folder,
     new.publish(folder / "part", b"new")
     assert (folder / "part").read() == b"new"
     new.release()
+
+
+def test_an_outage_does_not_count_as_a_live_runs_silence(folder, monkeypatch):
+    live = Lease.take(folder)
+    live.owner.write(json.dumps({"host": "elsewhere", "pid": 1, "processes": "another machine's"}).encode())
+    read, clock, errors = type(folder).read, [0.0], [OSError(errno.ESTALE, "Stale file handle")]
+
+    def read_after_a_long_outage(file):
+        if file.name == "owner" and errors:
+            clock[0] += 2 * leases._SILENCE_SECONDS
+            raise errors.pop()
+        return read(file)
+
+    monkeypatch.setattr(type(folder), "read", read_after_a_long_outage)
+    monkeypatch.setattr(leases, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=time.sleep))
+    with pytest.raises(Error, match=r"another job is writing.*'elsewhere'"):
+        Lease.take(folder)
+    live.publish(folder / "part", b"1")
+    live.release()
