@@ -12,7 +12,8 @@ from clserve.jobs.decoding import ArrayDecoder
 from clserve.jobs.reading import Reader
 from clserve.jobs.sites import Sites
 from clserve.runtime.capacity import Capacity, check_host_memory
-from tests.jobs.samples import COPY, assert_results, failures, photos, results, write
+from tests.jobs.samples import COPY, assert_results, failures, photos, results, saved, write
+from tests.models.text import parse
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +57,14 @@ def test_a_row_that_the_model_rejects_is_found_by_bisection(run, table, out, fai
     assert_results(results(out), {n: row for n, row in enumerate(ROWS) if n not in (5, 40)})
     assert len(sizes) <= 1 + 2 * 2 * 6
     assert sum(sizes) <= len(ROWS) + 2 * 2 * (32 + 16 + 8 + 4 + 2 + 1)  # both halves of each batch with a bad row
+
+
+def test_a_token_id_past_the_end_of_an_embedding_table_fails_only_its_row(run, tmp_path, out):
+    table, ids = np.arange(10, dtype=np.float32).reshape(5, 2), np.array([[0, 1], [4, 5], [2, 3], [4, 4]])
+    model = parse("(int64[N, 2] ids) => (float[N, 2, 2] y) { y = Gather(table, ids) }", table=table)
+    run(saved(model, tmp_path / "m.onnx"), write(tmp_path, {"ids.npy": ids}) / "ids.npy")
+    assert failures(out).keys() == {1}
+    assert_results(results(out, "y"), {n: table[ids[n]] for n in (0, 2, 3)})
 
 
 def too_large_for_the_device():
