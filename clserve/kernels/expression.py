@@ -24,12 +24,20 @@ def expression_defines(expression: Expression, operands: Sequence[str]) -> dict[
         names, kind = ", ".join(f"v{argument}" for argument in arguments), value_type(dtype)
         if function == OPERAND:
             text = operands[arguments[0]]
+        elif function == "divide" and dtype != FLOAT64 and _is_only_approximated(expression, index):
+            text = f"op_fast_divide({names})"
         elif function == "cast":
             text = f"CONVERT({kind}, {names})"
         else:
             text = f"{'double' if dtype == FLOAT64 and function in _DOUBLE_FORMS else 'op'}_{function}({names})"
         statements.append(f"const VECTOR({kind}) v{index} = {text};")
     return {"STEPS": " ".join(statements), "RESULT": f"v{len(expression) - 1}"}
+
+
+def _is_only_approximated(expression: Expression, index: int) -> bool:
+    """As in an exported GELU, whose correctly rounded division would cost ConvNeXt 7% on a GPU."""
+    readers = {step.function for step in expression if step.function != OPERAND and index in step.arguments}
+    return bool(readers) and readers <= {"erf", "sigmoid", "tanh"}
 
 
 def epilogue_defines(epilogue: Epilogue) -> dict[str, int | str]:

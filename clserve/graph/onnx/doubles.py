@@ -13,7 +13,7 @@ from clserve.graph.onnx.node import OPERATORS, OnnxNode
 from clserve.graph.tracer import Tracer
 from clserve.ops.spec import FLOAT32, FLOAT64
 
-_DISCRETE = "ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
+_DISCRETE = "ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual"
 _MIXED_TYPES = "CastLike", "If"  # a float32 beside a double is no double here
 
 

@@ -76,7 +76,17 @@ _NEVER = (
 
 # The evaluator gets corners of these wrong, mostly in older opsets. A tracer works out the first kind on constants.
 _VIEWS = "CastLike", "Flatten", "Identity", "If", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"
-_LEFT_TO_THE_DEVICE = "Softmax", "Resize", "Upsample", "Conv", "ConvTranspose", "Pool", "LRN", "GroupNormalization"
+_LEFT_TO_THE_DEVICE = (
+    "Softmax",
+    "Hardmax",
+    "Resize",
+    "Upsample",
+    "Conv",
+    "ConvTranspose",
+    "Pool",
+    "LRN",
+    "GroupNormalization",
+)
 # Before these opsets the operators meant something else, and the evaluator knows only what they mean now.
 _REDEFINED_IN = {"Scatter": 11, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13, "BatchNormalization": 14}
 _REDEFINED_IN |= {"RoiAlign": 16, "DequantizeLinear": 19, "QuantizeLinear": 19, "DFT": 20, "GridSample": 20}

@@ -5,6 +5,7 @@
 #define op_subtract(a, b) ((a) - (b))
 #define op_multiply(a, b) ((a) * (b))
 #define op_divide(a, b) ((a) / (b))
+#define op_fast_divide fast_divide
 #define op_negate(v) (-(v))
 #define op_abs(v) ((v) <= 0 ? 0 - (v) : (v))
 #define op_sign(v) ((v) > 0 ? 1 : (v) < 0 ? -1 : (v))
@@ -71,13 +72,6 @@ FUNCTION floats op_exp(floats v) {
 }
 #else
 #define op_exp exp
-#endif
-
-// For activations, which are approximations anyway. Programs are built with IEEE division, which is slow on a GPU.
-#ifdef __NV_CL_C_VERSION
-#define fast_divide(a, b) native_divide((floats)(a), b)  // within 2 ulp there; other vendors promise nothing
-#else
-#define fast_divide(a, b) ((a) / (b))
 #endif
 
 FUNCTION floats op_tanh(floats v) {

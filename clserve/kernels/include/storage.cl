@@ -27,6 +27,13 @@
 typedef VECTOR(VALUE) values;
 typedef VECTOR(float) floats;
 
+// Where the last bits do not count. Programs are built with IEEE division, which is slow on a GPU.
+#ifdef __NV_CL_C_VERSION
+#define fast_divide(a, b) native_divide((floats)(a), b)  // within 2 ulp there; other vendors promise nothing
+#else
+#define fast_divide(a, b) ((a) / (b))
+#endif
+
 typedef union {
     values all;
     VALUE lane[WIDTH];

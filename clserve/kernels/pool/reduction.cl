@@ -85,7 +85,12 @@ FUNCTION values finish(values total, values count) {
 #if !DIVIDES
     return total;
 #elif !INTEGERS
-    return REDUCTION == MEAN ? total / count : sqrt(total / count);
+#if OUT_IS_HALF
+    const values mean = fast_divide(total, count);
+#else
+    const values mean = total / count;
+#endif
+    return REDUCTION == MEAN ? mean : sqrt(mean);
 #else
     lanes totals = {total};
     const lanes counts = {count};

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from clserve.graph.graph import Value
+from clserve.graph.graph import Value, constant
 from clserve.graph.onnx.dtypes import float_for
 from clserve.graph.onnx.node import OnnxNode, operator
-from clserve.graph.tracer import Tracer, axis_of
+from clserve.graph.tracer import Tracer, axis_of, resized
 from clserve.ops.spec import is_float
 
 _KINDS = "Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"
@@ -72,6 +72,18 @@ def _kept(t: Tracer, node: OnnxNode, y: Value, axes: list[int]) -> Value:
 
 @operator("Softmax", "LogSoftmax", float32_only=True)
 def softmax(t: Tracer, node: OnnxNode, x: Value) -> Value:
-    axis = axis_of(x, node.get("axis", -1 if node.opset >= 13 else 1))
-    lines = x if node.opset >= 13 else t.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    lines, axis = _lines(t, node, x)
     return t.reshape(t.rescale("softmax" if node.kind == "Softmax" else "log_softmax", lines, axis), x.shape)
+
+
+@operator("Hardmax")
+def hardmax(t: Tracer, node: OnnxNode, x: Value) -> Value:
+    lines, axis = _lines(t, node, x)
+    places = constant(np.arange(lines.shape[axis]).reshape(resized((1,) * lines.rank, axis, -1)))
+    return t.reshape(t.cast(t.apply("equal", t.locate(lines, axis, largest=True), places), x.dtype), x.shape)
+
+
+def _lines(t: Tracer, node: OnnxNode, x: Value) -> tuple[Value, int]:
+    """Before opset 13, a line is the given axis and all that follow it."""
+    axis = axis_of(x, node.get("axis", -1 if node.opset >= 13 else 1))
+    return x if node.opset >= 13 else t.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:]))), axis
