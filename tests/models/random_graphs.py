@@ -57,7 +57,7 @@ class RandomGraph:
         kinds = [getattr(self, name) for name in sorted(vars(RandomGraph)) if name.startswith("with_")]
         while len(self.tensors) < len(self.inputs) + steps:
             self.try_step(self.pick(kinds), self.pick([self.tensors[-1]] * 3 + [self.pick(self.tensors)]))
-        read = {name for node in self.nodes for name in node.input}
+        read = {name for node in self.nodes for name in node.input} - {self.tensors[-1].name}
         self.outputs = [y for y in self.tensors[1:] if y.name not in read or self.random.random() < 0.15]
 
     def either_way(self, other):
@@ -134,7 +134,7 @@ class RandomGraph:
         return choices[self.random.integers(len(choices))]
 
     def axis(self, x):
-        need(x.rank > self.first_axis)
+        need(x.rank > self.first_axis and x.array.size)
         return self.pick(range(self.first_axis, x.rank))
 
     def spelt(self, axis, x):
@@ -243,13 +243,19 @@ class RandomGraph:
         return self.node("Gather", table, self.node("Mod", x, x.dtype.type(11)))
 
     def with_pad(self, x):
-        x, mode = (
-            self.as_number(x),
-            self.pick(["constant", "constant", "edge", "reflect", "wrap"][: 4 + (self.opset > 18)]),
-        )
+        x = self.as_number(x)
+        mode = self.pick(["constant", "constant", "edge", "reflect", *["wrap"] * (self.opset > 18)])
         most = [0 if axis < self.first_axis else min(size - 1, 2) for axis, size in enumerate(x.shape)]
-        pads = [self.pick(range(limit + 1)) for limit in most * 2]
+        crops = mode == "constant" and x.dtype == F32
+        pads = [self.pick(range(-(crops and limit > 1), limit + 1)) for limit in most * 2]
         return self.node("Pad", x, pads, *[self.values((), x.dtype)] * (mode == "constant"), mode=mode)
+
+    def with_moves_in_another_dtype(self, x):
+        need(x.is_exact and x.dtype in (I32, I64))
+        y = self.node("Cast", x, to=code(np.dtype(self.pick(["i1", "u2", "i2", "u8", "f8", "?"]))))
+        for _ in range(2):
+            y = self.pick([self.with_transpose, self.with_slice, self.with_gather, self.with_concat])(y)
+        return self.node("Cast", y, to=code(I64 if y.dtype.itemsize == 8 else I32))
 
     def with_depth_to_space(self, x):
         x = self.as_float(x)
@@ -397,29 +403,45 @@ class RandomGraph:
         turned = self.node("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
         return self.node("MatMul", *(x, self.node("Tanh", turned, exact=False))[:: self.pick([1, -1])])
 
+    def window(self, x, dilates):
+        """Never larger than the padded input."""
+        sizes = [self.pick([1, 2, 3, 3]) for _ in x.shape[2:]]
+        window = {"kernel_shape": sizes, "strides": [self.pick([1, 1, 2, 3]) for _ in sizes]}
+        if all(stride <= size for stride, size in zip(window["strides"], sizes, strict=True)) and self.pick([0, 0, 1]):
+            return window | {"auto_pad": self.pick(["SAME_UPPER", "SAME_LOWER"])}
+        steps = [self.pick([1, 1 + (dilates and length > 4)]) for length in x.shape[2:]]
+        window |= {"pads": [self.pick(range(size)) for size in sizes * 2]} | ({"dilations": steps} if dilates else {})
+        padded = np.array(x.shape[2:]) + np.reshape(window["pads"], (2, -1)).sum(0)
+        need((padded > (np.array(sizes) - 1) * steps).all())
+        return window
+
     def with_convolution(self, x):
-        x, kind, size = self.as_images(x), self.pick(["Conv", "Conv", "ConvTranspose"]), self.pick([1, 3])
-        count, groups = x.rank - 2, self.pick([1, 1, x.shape[1]])
-        outputs = groups * self.pick([1, 2] if groups > 1 else [3, 4, 16])
-        channels = (outputs, x.shape[1] // groups) if kind == "Conv" else (x.shape[1], outputs // groups)
-        window = {"pads": [size // 2] * 2 * count, "strides": [self.pick([1, 2]) for _ in range(count)]}
-        y = self.node(
-            kind, x, self.weight(*channels, *[size] * count), self.weight(outputs), group=groups, exact=False, **window
-        )
+        x = self.as_images(x)
+        groups = self.pick([1, 1, x.shape[1], math.gcd(x.shape[1], 2)])
+        outputs, window = groups * self.pick([1, 2, 4] if groups > 1 else [3, 4, 16, 24]), self.window(x, dilates=True)
+        if self.pick([True, False]) and min(x.shape[2:]) > 2 and max(window.get("pads", [0])) < 2:
+            kind, channels = "ConvTranspose", (x.shape[1], outputs // groups)
+        else:
+            kind, channels = "Conv", (outputs, x.shape[1] // groups)
+        weight = self.weight(*channels, *window["kernel_shape"])
+        y = self.node(kind, x, weight, self.weight(outputs), group=groups, exact=False, **window)
         return self.pick([lambda y: y, self.with_arithmetic, self.with_product, self.with_function])(y)
 
     def with_pool(self, x):
         x, kind = self.as_images(x), self.pick(["MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"])
-        count = x.rank - 2
-        window = {"kernel_shape": [3] * count, "pads": [1] * 2 * count, "strides": [self.pick([1, 2])] * count}
-        return self.node(kind, x, exact="Max" in kind, **{} if kind.startswith("Global") else window)
+        window = {} if kind.startswith("Global") else self.window(x, dilates=kind == "MaxPool")
+        if kind == "AveragePool":
+            window["count_include_pad"] = self.pick([0, 1])
+        return self.node(kind, x, exact="Max" in kind, **window)
 
     def with_resize(self, x):
         need(x.rank == 4)
-        mode = self.pick(["nearest", "linear"])
+        mode = self.pick(["nearest", "linear", "cubic"])
         x = x if mode == "nearest" and x.dtype in (I32, U8) else self.as_float(x)
-        scales = np.float32([1, 1, self.pick([1, 2]), self.pick([2, 3])])
-        return self.node("Resize", x, np.float32([]), scales, mode=mode, exact=mode == "nearest")
+        scales = np.float32([1, 1, self.pick([1, 2, 0.5 if x.shape[2] % 2 == 0 else 4]), self.pick([2, 3])])
+        transform = self.pick(["half_pixel", "asymmetric", *["align_corners"] * (mode != "nearest")])
+        settings = {"mode": mode, "coordinate_transformation_mode": transform, "exact": mode == "nearest"}
+        return self.node("Resize", x, np.float32([]), scales, **settings)
 
 
 def code(dtype):

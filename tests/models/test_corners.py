@@ -94,6 +94,7 @@ def test_dropout_in_training_mode_is_refused_at_load():
     ("opset", "node"),
     [
         (11, "Hardmax(k)"),
+        (10, "Pad<pads=[0,0,-1,1,0,0,1,-2], value=0.5>(k)"),
         (11, "Hardmax<axis=2>(k)"),
         (10, "RoiAlign<output_height=2, output_width=2>(k, boxes, zero)"),
         (16, 'GridSample<mode="bicubic">(k, grid)'),

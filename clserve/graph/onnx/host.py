@@ -75,7 +75,7 @@ _NEVER = (
 
 
 # The evaluator gets corners of these wrong, mostly in older opsets. A tracer works out the first kind on constants.
-_VIEWS = "CastLike", "Flatten", "Identity", "If", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"
+_TRACED = "CastLike", "Flatten", "Identity", "If", "Pad", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"
 _LEFT_TO_THE_DEVICE = (
     "Softmax",
     "Hardmax",
@@ -99,7 +99,7 @@ def can_evaluate(node: OnnxNode) -> bool:
 
 def evaluate(node: OnnxNode, inputs: Sequence[Value | None]) -> list[Value]:
     """A double keeps its precision here, although it is declared as the float32 that a device would get."""
-    if node.kind in _VIEWS:
+    if node.kind in _TRACED:
         views = OPERATORS[node.kind].trace(Tracer(), node, *inputs)
         return [views] if isinstance(views, Value) else list(views)
     feeds = {name: known(x) for name, x in zip(node.inputs, inputs, strict=True) if x}

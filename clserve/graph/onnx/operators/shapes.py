@@ -162,5 +162,8 @@ def pad(
     sizes = [size + before + after for size, (before, after) in zip(x.shape, pairs, strict=True)]
     crops_all = any(size + min(pair) < 0 for size, pair in zip(x.shape, pairs, strict=True))
     if mode == "constant" and crops_all and min(sizes) >= 0:  # and goes on into the other side's padding
+        if x.data is not None:
+            return constant(np.full(sizes, fill, x.data.dtype), x.dtype)
         return t.expand(constant(fill, x.dtype), sizes)
-    return t.layer(Pad(pads=tuple(pairs), mode=mode, value=fill if mode == "constant" else 0), x)
+    op = Pad(pads=tuple(pairs), mode=mode, value=fill if mode == "constant" else 0)
+    return t.layer(op, x) if x.data is None else constant(op.reference(x.data), x.dtype)
