@@ -26,7 +26,7 @@ class DeviceError(Error):
 
 
 class TooLargeError(DeviceError):
-    """A batch that a sound device cannot hold. Trying it again does not help."""
+    """A row, or a result, that a sound device cannot hold. Trying it again does not help."""
 
 
 class ClusterError(Error):

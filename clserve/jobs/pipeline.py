@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clserve.errors import ClusterError, DeviceError, Error, InputError
+from clserve.errors import ClusterError, DeviceError, Error, InputError, TooLargeError
 from clserve.jobs.backlog import Lot
 from clserve.jobs.job import Job
 from clserve.jobs.outbox import Finished, Outbox, Pile
@@ -41,7 +41,6 @@ _READS_AHEAD = 2  # for each reader, on top of the batches that fill the workers
 _STORE_SHARE = 4  # the job's arrays may fill a quarter of an object store, for each node that reads
 _COMMITS_AT_ONCE = 4
 _PREFETCHES_AHEAD = 2
-_TOO_LARGE = ("even one row of the batch is too large", "the result takes")  # how a sound device refuses a size
 
 
 class _Commit(NamedTuple):
@@ -264,7 +263,7 @@ class Pipeline:
 
     def _was_not_computed(self, lot: Lot, cause: BaseException) -> None:
         job, alone = self._job, len(lot.inputs) == 1
-        if isinstance(cause, InputError) or (isinstance(cause, DeviceError) and str(cause).startswith(_TOO_LARGE)):
+        if isinstance(cause, InputError | TooLargeError):
             if alone:
                 self._fail(lot, str(cause))
             else:

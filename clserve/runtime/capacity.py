@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from clserve.errors import TooLargeError
+from clserve.errors import DeviceError, TooLargeError
 from clserve.kernels.recipe import Recipe
 
 # Kernels index with 32 bits, and tiles may overhang a tensor's end.
@@ -31,13 +31,13 @@ class Capacity(NamedTuple):
 
     def rows_at_once(self, rows: int, may_split: Callable[[], bool], recipe_for: Callable[[int], Recipe]) -> int:
         while reason := self.excess(recipe_for(rows)):
+            if rows <= 1:
+                raise TooLargeError(f"even one row of the batch is too large: {reason}. Use smaller inputs")
             if not may_split():
-                raise TooLargeError(
+                raise DeviceError(
                     f"the batch is too large, and this op cannot run in slices since it mixes rows: {reason}. "
                     "Use smaller batches"
                 )
-            if rows <= 1:
-                raise TooLargeError(f"even one row of the batch is too large: {reason}. Use smaller inputs")
             rows = -(-rows // 2)
         return rows
 
