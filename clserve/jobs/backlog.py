@@ -21,7 +21,7 @@ class Lot(NamedTuple):
         """Its share of them."""
         return self.prefetched.nbytes * len(self.inputs) // len(self.prefetched.inputs) if self.prefetched else 0
 
-    def only(self, positions: list[int] | slice) -> "Lot":
+    def only(self, positions: list[int] | slice | np.ndarray) -> "Lot":
         return self._replace(inputs=self.inputs[positions])
 
 
@@ -47,9 +47,13 @@ class Backlog:
         if len(lot.inputs):
             self._lots.appendleft(lot)
 
-    def defer(self, lot: Lot) -> None:
-        """To the end, with the first input apart: if its file fails for good, all the others still get done."""
-        self._lots.extend(some for some in (lot.only(slice(1)), lot.only(slice(1, None))) if len(some.inputs))
+    def defer(self, lot: Lot, failing: range) -> None:
+        """Puts it back, and the inputs of the failing file last. If that fails for good, the others still get done."""
+        lots = [lot, *self._lots]
+        in_file = [(each.inputs >= failing.start) & (each.inputs < failing.stop) for each in lots]
+        others = (each.only(~chosen) for each, chosen in zip(lots, in_file, strict=True))
+        last = (each.only(chosen) for each, chosen in zip(lots, in_file, strict=True))
+        self._lots = deque(each for each in (*others, *last) if len(each.inputs))
 
     def bisect(self, lot: Lot) -> None:
         """Puts it back as two batches."""

@@ -213,7 +213,7 @@ class Pipeline:
         self._follow("read", answer, partial(self._was_read, node, lot, batches), nbytes)
 
     def _defer(self, lot: Lot, outage: Outage) -> None:
-        self._job.backlog.defer(lot)
+        self._job.backlog.defer(lot, self._job.source.sharing_a_file(int(lot.inputs[0])))
         self._backoff["read"].failed(outage)
 
     def _was_read(self, node: str, lot: Lot, batches: list[Any], answer: Future[Reading]) -> None:

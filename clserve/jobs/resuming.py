@@ -24,6 +24,8 @@ from clserve.jobs.sources.source import Source
 
 logger = logging.getLogger(__name__)
 
+_KEEPING_UNREADABLE = "Keeping the results of %d inputs that cannot be read now, such as %r."
+
 
 class Resumed(NamedTuple):
     manifest: Manifest
@@ -105,9 +107,9 @@ def _finished(
             )
         logger.warning("Keeping the results of %d inputs that are no longer there, such as %r.", unlisted, example)
     stamps = source.stamps[inputs]
-    touched = np.flatnonzero(
-        is_listed & (ledger["stamp"] != stamps) & (stamps != 0)
-    )  # one that is gone keeps its result
+    if (gone := is_listed & (stamps == 0)).any():
+        logger.warning(_KEEPING_UNREADABLE, gone.sum(), ids[int(np.argmax(gone))].as_py())
+    touched = np.flatnonzero(is_listed & (ledger["stamp"] != stamps) & ~gone)
     touched = touched[np.argsort(inputs[touched])]
     changed = touched[find_changed(inputs[touched], ledger["checksum"][touched])]
     if len(changed):
@@ -166,9 +168,7 @@ def _find_changed(
             )
         logger.warning("Replacing the results of %d inputs that have changed, such as %r.", count, example)
     if (states == UNREADABLE).any():
-        logger.warning(
-            "Keeping the results of %d inputs that cannot be read now, such as %r.", *count_and_example(UNREADABLE)
-        )
+        logger.warning(_KEEPING_UNREADABLE, *count_and_example(UNREADABLE))
     retry(f"write to {folder}", save)
     return np.asarray(changed)
 

@@ -12,6 +12,7 @@ from clserve.errors import Error, InputError
 from clserve.jobs.decoding import MODES, ArrayDecoder, ImageDecoder
 from clserve.jobs.fitting import Fit, Fitter
 from clserve.jobs.places import reason
+from clserve.jobs.places.outages import Outage
 from clserve.jobs.reading import Form, form_of
 from clserve.jobs.sources.source import Source
 from clserve.jobs.spec import JobSpec
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_SAMPLES = 100
 _MOST_MISFITS = 10
+_MOST_OUTAGES = 3
 
 
 class Trial(NamedTuple):
@@ -71,6 +73,7 @@ def _takes(fitter: Fitter, form: Form, rows: int) -> bool:
 
 def _first_fit(source: Source, decode: ImageDecoder | ArrayDecoder, fitter: Fitter, rows: int) -> tuple[int, Form]:
     unreadable, misfits = dict[int, str](), dict[int, str]()
+    outages = list[Outage]()
     spread = np.linspace(0, len(source) - 1, _MOST_SAMPLES).astype(np.int64)
     # In rounds that each cross the whole list, since a few misfits end the search, and neighbours are alike.
     for number in dict.fromkeys(spread.reshape(_MOST_MISFITS, -1).T.ravel().tolist()):
@@ -79,6 +82,11 @@ def _first_fit(source: Source, decode: ImageDecoder | ArrayDecoder, fitter: Fitt
             if isinstance(stored, Exception):
                 raise stored
             forms = list(_variants(form_of(decode(stored)), decode))
+        except Outage as outage:
+            outages.append(outage)  # it may be only this file's
+            if len(outages) == _MOST_OUTAGES:
+                break
+            continue
         except ValueError as error:
             unreadable[number] = reason(error)
             continue
@@ -90,6 +98,8 @@ def _first_fit(source: Source, decode: ImageDecoder | ArrayDecoder, fitter: Fitt
                 misfits.setdefault(number, str(error))
         if len(misfits) == _MOST_MISFITS:
             break
+    if outages and not misfits:
+        raise outages[0]
     reasons = misfits or unreadable
     commonest = Counter(reasons.values()).most_common(1)[0][0]
     example = source.ids[next(number for number in reasons if reasons[number] == commonest)].as_py()

@@ -226,14 +226,36 @@ def test_an_output_that_is_gone_stops_the_job(run, disk, folder, out, once_runni
     assert run(COPY, folder).done == 6
 
 
-def test_a_file_with_a_bad_sector_is_named_once_the_others_are_done(run, disk, folder, out, impatient, monkeypatch):
+@pytest.mark.parametrize("name", ["0000.png", "0002.png"])  # the first is the sample
+def test_a_file_with_a_bad_sector_is_named_once_the_others_are_done(
+    run, disk, folder, out, impatient, monkeypatch, name
+):
     monkeypatch.setattr("clserve.jobs.output.failures.Failures.check", lambda _, done: done == 5 and impatient())
-    disk.fail("read", "0002.png", times=None)
-    with pytest.raises(Error, match=r"gave up.*0002\.png: Input/output error"):
+    disk.fail("read", name, times=None)
+    with pytest.raises(Error, match=f"gave up.*{name}: Input/output error"):
         run(COPY, folder)
     assert failures(out) == {}
     disk.mend()
     assert run(COPY, folder).already_done == 5
+
+
+def test_a_table_that_keeps_failing_does_not_hold_up_the_later_ones(
+    run, disk, tmp_path, out, once_running, monkeypatch
+):
+    def give_up_soon(backoff, error):
+        if backoff._rounds == 8:
+            raise outages.OutageTooLong("gave up")
+        failed(backoff, error)
+
+    failed = outages.Backoff.failed
+    monkeypatch.setattr(outages.Backoff, "failed", give_up_soon)
+    (tmp_path / "in").mkdir()
+    for name, rows in (("a", 2), ("b", 200), ("c", 2)):
+        pq.write_table(pa.table({"image": [encoded(IMAGES["0000.png"])] * rows}), tmp_path / f"in/{name}.parquet")
+    once_running(lambda: disk.fail("read", "b.parquet", times=None))
+    with pytest.raises(Error, match="gave up"):
+        run(COPY, tmp_path / "in", batch_size=2, readers=1)
+    assert sorted(results(out)) == [0, 1, 202, 203]
 
 
 def test_a_missing_or_forbidden_file_fails_alone_even_if_it_was_the_sample(run, disk, folder, out, once_running):
@@ -274,6 +296,14 @@ def test_an_input_that_is_now_forbidden_keeps_its_result(run, disk, folder, capl
     assert "cannot be read now, such as '0003.png'" in caplog.text
 
 
+def test_a_listed_input_that_is_gone_keeps_its_result(run, folder, caplog):
+    listing = write(folder, {"list.txt": b"0001.png\n0003.png"}) / "list.txt"
+    run(COPY, listing)
+    (folder / "0003.png").unlink()
+    assert run(COPY, listing).already_done == 2
+    assert "cannot be read now, such as '0003.png'" in caplog.text
+
+
 @pytest.mark.parametrize(("operation", "pattern"), [("names", "out"), ("read", "0003.png"), ("move", "part-*")])
 def test_an_interrupt_ends_a_wait(run, disk, folder, out, monkeypatch, operation, pattern):
     def interrupt(*_):
@@ -305,3 +335,8 @@ def test_which_of_a_stores_answers_are_waited_out(kind, transient):
     error = OSError(f"When reading key 'a' in bucket 'b': AWS Error {kind} during GetObject operation: No.")
     assert outages.is_storage_error(error)
     assert outages.is_transient(error) == transient
+
+
+@pytest.mark.parametrize("cause", ["curlCode: 35, SSL connect error: wrong version number", "curlCode: 60, SSL peer"])
+def test_a_mistake_in_tls_is_not_waited_out(cause):
+    assert not outages.is_transient(OSError(f"AWS Error NETWORK_CONNECTION during HeadObject operation: {cause}"))

@@ -36,6 +36,7 @@ _TRANSIENT_S3_ERRORS = re.compile(
     r"INTERNAL_FAILURE|NETWORK_CONNECTION|REQUEST_TIMEOUT|SERVICE_UNAVAILABLE|SLOW_DOWN|THROTTLING"
     r"|UNKNOWN \(HTTP status (-1|0|2\d\d|408|429|499|5(?!01)\d\d)\)"  # a 2xx answer can break off, or hold an error
 )
+_WRONG_TLS = re.compile(r"curlCode: (60|77),|wrong version number")  # a certificate, or https:// for a plain server
 
 
 class Outage(OSError):
@@ -59,7 +60,7 @@ def is_transient(error: BaseException | None) -> bool:
         if isinstance(error, Outage | TimeoutError | ConnectionError) or error.errno in _TRANSIENT_ERRNOS:
             return True
         if found := _S3_ERROR.search(str(error)):
-            return _TRANSIENT_S3_ERRORS.fullmatch(found[1]) is not None
+            return _TRANSIENT_S3_ERRORS.fullmatch(found[1]) is not None and not _WRONG_TLS.search(str(error))
     return is_transient(error.__cause__)
 
 
@@ -94,7 +95,7 @@ class Backoff:
         elif (left := self._since + _PATIENCE_SECONDS - now) <= 0:
             raise OutageTooLong(
                 f"gave up trying to {self._action} after {now - self._since:.0f} s: {why}. "
-                "What was written is safe, and the same command goes on from there"
+                "If the location is right, the same command goes on from what was written"
             ) from error
         elif now >= self._next_notice:
             self._next_notice = now + _NOTICE_SECONDS

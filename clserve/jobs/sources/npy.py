@@ -60,6 +60,9 @@ class NpyRows(Source):
     def portion(self, inputs: np.ndarray) -> Portion:
         return functools.partial(_read_rows, self.file, self.header, inputs)
 
+    def sharing_a_file(self, number: int) -> range:
+        return range(len(self))
+
     def file_of(self, number: int) -> Place:
         return self.file.place
 

@@ -41,6 +41,11 @@ class ParquetRows(Source):
     def file_of(self, number: int) -> Place:
         return self._group_of(number).file.place
 
+    def sharing_a_file(self, number: int) -> range:
+        file = self.file_of(number)
+        own = [index for index, group in enumerate(self.groups) if group.file.place == file]
+        return range(self.starts[own[0]], self.starts[own[-1]] + self.groups[own[-1]].rows)
+
     def cuts(self, inputs: np.ndarray) -> np.ndarray:
         return np.flatnonzero(np.diff(np.searchsorted(self.starts, inputs, "right"))) + 1
 

@@ -58,6 +58,10 @@ class Source(ABC):
     @abstractmethod
     def file_of(self, number: int) -> Place: ...
 
+    def sharing_a_file(self, number: int) -> range:
+        """The inputs that are in this one's file."""
+        return range(number, number + 1)
+
     def probes(self, readable: int) -> list[Place]:
         """A few files, of which one can be read unless the storage as a whole is failing."""
         spread = np.linspace(0, len(self) - 1, _PROBES).astype(np.int64).tolist()
