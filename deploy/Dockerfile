@@ -1,7 +1,8 @@
 # From the root of the checkout:
 #
-#   docker build -f deploy/Dockerfile -t clserve:cpu .
-#   docker build -f deploy/Dockerfile -t clserve:nvidia --target nvidia .
+#   ray_version=$(python -c 'import ray; print(ray.__version__)')
+#   docker build -f deploy/Dockerfile --build-arg RAY_VERSION=$ray_version -t clserve:cpu .
+#   docker build -f deploy/Dockerfile --build-arg RAY_VERSION=$ray_version -t clserve:nvidia --target nvidia .
 FROM python:3.12-slim-bookworm AS wheel
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
@@ -13,7 +14,7 @@ FROM python:3.12-slim-bookworm AS base
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends binutils wget \
     && rm -rf /var/lib/apt/lists/*
-# rayjob.yaml repeats this version.
+# A driver needs its cluster's exact version, so pass your own. rayjob.yaml repeats it.
 ARG RAY_VERSION=2.61.0
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --no-cache-dir /wheels/clserve-*.whl "ray[default]==${RAY_VERSION}"

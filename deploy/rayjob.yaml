@@ -2,6 +2,8 @@
 #
 #   kubectl create secret generic clserve-s3 --from-env-file=aws.env
 #   kubectl apply -f deploy/rayjob.yaml
+#   kubectl wait rayjob/clserve --for=jsonpath='{.status.jobDeploymentStatus}'=Running --timeout=30m
+#   kubectl logs --follow job/clserve --pod-running-timeout=10m
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -14,7 +16,7 @@ spec:
   backoffLimit: 2 # each retry gets a new cluster, and resumes
   shutdownAfterJobFinishes: true
   rayClusterSpec:
-    rayVersion: "2.61.0"
+    rayVersion: "2.61.0" # the images' RAY_VERSION
     authOptions:
       mode: token # KubeRay makes a Secret, and gives it to each pod
     headGroupSpec:

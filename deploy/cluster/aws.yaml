@@ -2,6 +2,7 @@
 # Fill in AMI_ID, make the two instance profiles (see docs/deploy.md), and from the root of the checkout:
 #
 #   pip wheel --no-deps --wheel-dir dist .
+#   pip list --format=freeze | grep ^ray== > dist/ray.txt
 #   ray submit --start deploy/cluster/aws.yaml deploy/job/job.py -- \
 #     s3://BUCKET/model.onnx s3://BUCKET/photos s3://BUCKET/results --device gpu --workers 4 --start-timeout 1200
 cluster_name: clserve

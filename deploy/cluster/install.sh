@@ -24,7 +24,13 @@ pip=(env/bin/python -m pip --disable-pip-version-check --no-input)
 "${pip[@]}" install --quiet --force-reinstall --no-deps "$wheel"
 # Ray refuses a node with another release, so a worker that starts weeks later still takes the head's versions.
 if [[ $role == head ]]; then
-  "${pip[@]}" install --quiet "${wheel}[default]"
+  # A driver needs its cluster's exact version too, so the head takes that of the machine that launches it.
+  if [[ -s wheels/ray.txt ]]; then
+    "${pip[@]}" install --quiet --constraint wheels/ray.txt "${wheel}[default]"
+  else
+    echo "$(hostname): dist/ray.txt is missing, so this Ray may differ from yours. See docs/deploy.md." >&2
+    "${pip[@]}" install --quiet "${wheel}[default]"
+  fi
   "${pip[@]}" list --format=freeze --exclude clserve >versions.txt
 else
   "${pip[@]}" install --quiet --constraint versions.txt "${wheel}[default]"

@@ -1,6 +1,7 @@
 # A Ray cluster on your own machines, over SSH. Fill in the capitals, and from the root of the checkout:
 #
 #   pip wheel --no-deps --wheel-dir dist .
+#   pip list --format=freeze | grep ^ray== > dist/ray.txt
 #   ray submit --start deploy/cluster/ssh.yaml deploy/job/job.py -- MODEL INPUT OUTPUT
 #
 # Each machine needs rsync, ld, and the same Python with its venv module. See docs/deploy.md.

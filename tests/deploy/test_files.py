@@ -89,6 +89,20 @@ def test_a_node_without_a_wheel_says_how_to_build_one(tmp_path):
     assert "pip wheel --no-deps --wheel-dir dist ." in done.stderr
 
 
+@pytest.mark.parametrize("pinned", [True, False])
+def test_the_head_installs_the_ray_of_the_machine_that_launches_it(pinned, tmp_path):
+    node = tmp_path / ".clserve-node"
+    files = {"wheels/clserve-0.whl": "", "env/bin/pip": "", "env/bin/python": '#!/bin/sh\necho "$@" >>pip.log\n'}
+    for name, text in (files | ({"wheels/ray.txt": "ray==2.61.0\n"} if pinned else {})).items():
+        (node / name).parent.mkdir(parents=True, exist_ok=True)
+        (node / name).write_text(text)
+        (node / name).chmod(0o755)
+    command = ["bash", DEPLOY / "cluster" / "install.sh", "head"]
+    done = subprocess.run(command, env=os.environ | {"HOME": str(tmp_path)}, capture_output=True, text=True, check=True)
+    assert ("--constraint wheels/ray.txt wheels/clserve-0.whl[default]" in (node / "pip.log").read_text()) == pinned
+    assert ("dist/ray.txt is missing" in done.stderr) != pinned
+
+
 def test_the_example_job_is_valid_and_prometheus_knows_its_port():
     job = JobSpec.from_file(DEPLOY / "job" / "job.yaml")
     scraped = read_yaml("prometheus.yml")["scrape_configs"][0]["static_configs"][0]["targets"]
