@@ -20,6 +20,8 @@ LONG_FILES = (
     "tests/packaging/test_install.py",
     "tests/models/test_standard.py",
     "tests/cluster/test_which_ray.py",
+    "tests/cluster/test_failing_ray.py",
+    "tests/cluster/test_oldest_ray.py",
     "tests/device/test_pooling.py",
     "tests/cluster/test_clusters.py",
 )

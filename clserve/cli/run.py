@@ -54,6 +54,7 @@ def run(
     address: Annotated[str | None, _flag("--address", "A", "The Ray cluster to join, or local.")] = None,
     gpus_per_worker: Annotated[float | None, _flag("--gpus-per-worker", "X", "Up to 1 (the default).")] = None,
     start_timeout: Annotated[float | None, _flag("--start-timeout", "S", "How long to wait for workers (120).")] = None,
+    timeout: Annotated[float | None, _flag("--timeout", "S", "The most that a batch may take on a device.")] = None,
     metrics_port: Annotated[int | None, _flag("--metrics-port", "N", "Serve Prometheus metrics here.")] = None,
     metrics_host: Annotated[str | None, _flag("--metrics-host", "H", "On this interface (127.0.0.1).")] = None,
     pushgateway: Annotated[str | None, _flag("--pushgateway", "URL", "Send the metrics there.")] = None,
@@ -70,6 +71,7 @@ def run(
     try:
         with _interruptible(), _logging_to_stderr():
             spec = _spec(paths or [], config, flags)
+            _check_machine()
             from clserve.jobs.run import run_job
 
             summary = run_job(spec, progress=True)
@@ -96,6 +98,15 @@ def _spec(paths: list[str], config: str | None, flags: dict[str, Any]) -> "JobSp
     elif paths or config is None:
         raise InputError(f"expected {_PATHS}, or --config with a file that names them. See `clserve run --help`")
     return validated(JobSpec, fields) if config is None else JobSpec.from_file(config, **fields)
+
+
+def _check_machine() -> None:
+    from clserve.cluster.sharing import check_platform
+    from clserve.doctor.storage import check_shared_memory
+
+    check_platform()
+    if (finding := check_shared_memory()).status == "warning":
+        typer.echo(f"Warning: {finding.message}. {finding.advice}", err=True)
 
 
 def _in_words(summary: "JobSummary", output: str) -> str:

@@ -1,44 +1,111 @@
 """This process's link to a Ray cluster, made and ended without a mark on the process."""
 
+import concurrent.futures
 import contextlib
 import logging
 import os
-import secrets
 import signal
 import socket
 import threading
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import ray
-from ray import _raylet
-from ray._private import ray_constants
-from ray._private import state as ray_state
-from ray._private import utils as ray_utils
-from ray._private import worker as ray_worker
 
+from clserve.cluster import ray_internals
 from clserve.cluster.addresses import client_refused, is_loopback, split, started_here
+from clserve.cluster.environment import environment, outliving_the_raylet
+from clserve.cluster.gpu_masks import KEEP_GPUS_VISIBLE
 from clserve.cluster.private import PrivateRay
-from clserve.errors import Error, InputError
+from clserve.errors import ClusterError, Error, InputError
+
+T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
+_DIAGNOSIS_SECONDS = 1.0  # the head checks its Ray several times in this
+_LAST_CALLS_SECONDS = 3.0
+
+_abandoned_calls: list[concurrent.futures.Future[Any]] = []
 
 
-@dataclass(eq=False)
 class Connection:
-    """This process's link to a Ray cluster, with a count of the pools that use it."""
+    """This process's link to a Ray cluster, with a count of the pools that use it.
 
-    address: str
-    owned: bool  # whether a pool made it, and so the last pool ends it
-    private: PrivateRay | None = None
-    pools: int = 0
-    _node: object = field(default_factory=lambda: ray_worker.global_worker.node)  # each `ray.init` makes a new one
+    A private Ray may fail at any moment. Ray's calls then raise all sorts of errors, or never return, so they are
+    made through `guard` or `call`.
+    """
+
+    def __init__(self, address: str, *, owned: bool, private: PrivateRay | None = None) -> None:
+        self.address = address
+        self.owned = owned  # whether a pool made it, and so the last pool ends it
+        self.private = private
+        self.pools = 0
+        self._identity = ray_internals.connection_identity()
+        self._guarded: set[object] = set()
+        self._guard_left = threading.Condition()
+
+    @property
+    def failure(self) -> ClusterError | None:
+        """Why Ray must not be called. After `ray.shutdown()`, a call would make it start a stock cluster."""
+        if self.private and self.private.ended.done():
+            return ClusterError(self.private.ended.result())
+        return None if self._connected else ClusterError("Ray was shut down while the pool was open.")
 
     @property
     def alive(self) -> bool:
-        """False after `ray.shutdown()`, when any further call would make Ray start a stock cluster."""
-        return bool(ray_worker.global_worker.connected) and ray_worker.global_worker.node is self._node
+        return self.failure is None
+
+    @property
+    def _connected(self) -> bool:
+        return bool(ray.is_initialized()) and ray_internals.connection_identity() is self._identity
+
+    def check(self) -> None:
+        if failure := self.failure:
+            raise failure
+
+    def diagnose(self, error: Exception) -> Exception:
+        """The failure of Ray that caused an error, or else the error. It waits a moment for the head's report."""
+        if self.private:
+            concurrent.futures.wait([self.private.ended], _DIAGNOSIS_SECONDS)
+        return self.failure or error
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """For calls that do not wait for the GCS. Raises `ClusterError` if Ray has failed, before or during them."""
+        token = object()
+        try:
+            self._guarded.add(token)
+            self.check()
+            yield
+        except (ClusterError, InputError):
+            raise
+        except Exception as error:
+            if (cause := self.diagnose(error)) is error:
+                raise
+            raise cause from None
+        finally:
+            with self._guard_left:
+                self._guarded.discard(token)
+                self._guard_left.notify_all()
+
+    def call(self, function: Callable[[], T]) -> T:
+        """For brief calls that wait for the GCS. Nothing interrupts one if that is lost, so its thread is abandoned."""
+        with self.guard():
+            if not self.private:
+                return function()
+            answer = concurrent.futures.Future[T]()
+            threading.Thread(target=_answer, args=(answer, function), name="clserve-ray-call", daemon=True).start()
+            either: list[concurrent.futures.Future[Any]] = [answer, self.private.ended]
+            try:
+                concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
+            except BaseException:  # such as Ctrl-C, which must not shut Ray down under the call
+                concurrent.futures.wait(either, _LAST_CALLS_SECONDS, concurrent.futures.FIRST_COMPLETED)
+                raise
+            finally:
+                if not answer.done():
+                    _abandoned_calls.append(answer)
+            self.check()
+            return answer.result()
 
     def check_agrees(self, address: str | None) -> None:
         if address in (None, "auto", self.address) or (address == "local" and self.private):
@@ -53,12 +120,22 @@ class Connection:
         )
 
     def close(self) -> None:
+        """May be called again, and then does nothing."""
         try:
-            if self.alive:
+            if self._connected:
+                with self._guard_left:
+                    self._guard_left.wait_for(lambda: not self._guarded, _LAST_CALLS_SECONDS)
                 ray.shutdown()
         finally:
             if self.private:
                 _stop(self.private)
+
+
+def _answer(future: concurrent.futures.Future[T], function: Callable[[], T]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def present_address() -> str | None:
@@ -97,30 +174,21 @@ def _same_machine(first: str, second: str) -> bool:
 
 def _join_private(private: PrivateRay, timeout: float) -> None:
     address = private.wait_for_address(timeout)
-    with (
-        _environment({**private.credentials, "RAY_ADDRESS": None}),
-        # The workers share this interpreter, so `uv run` has nothing to upload.
-        _replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        # Ray would print each worker's death; the pool logs them.
-        _replaced(ray_worker, "listen_error_messages", lambda *_: None),
-        # Object ids derive from the job's. Were that 1 each time, a reference from an earlier Ray could name,
-        # and on being collected free, an object of this one.
-        _replaced(ray_state, "next_job_id", lambda: ray.JobID.from_int(secrets.randbits(30) + 1)),
-    ):
-        _reload_credentials()
-        _init(address)
+    with environment({**private.settings, **outliving_the_raylet(), "RAY_ADDRESS": None}):
+        ray_internals.reload_settings()
+        try:
+            with ray_internals.rerouted_store(private.relay_store):
+                _init(address, private=True)
+        except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+            why = private.ended.result() if private.ended.done() else f"Cannot join the private Ray: {error}"
+            raise ClusterError(why) from error
 
 
 def _stop(private: PrivateRay) -> None:
     private.stop()
     if not ray.is_initialized():
-        _reload_credentials()
-
-
-def _reload_credentials() -> None:
-    """Ray reads its authentication settings from the environment once, and keeps them."""
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+        # An abandoned call is still retried now and then, and Ray aborts the process if it then finds no token.
+        ray_internals.reload_settings(keep_token=not all(call.done() for call in _abandoned_calls))
 
 
 def _join(address: str, timeout: float) -> None:
@@ -130,10 +198,12 @@ def _join(address: str, timeout: float) -> None:
         if not address:
             raise Error("address='auto' found no cluster. Run `ray start`, or leave address out.")
     endpoint = split(address)
+    if _abandoned_calls:  # the private Ray's token was kept
+        ray_internals.reload_settings()
     try:
         # Ray itself would try for minutes before it said so.
         socket.create_connection(endpoint, min(timeout, _CONNECT_SECONDS)).close()
-        _init(address)
+        _init(address, private=False)
     except ray.exceptions.AuthenticationError as error:
         raise Error(
             f"The Ray cluster at {address} needs its token. Put it in RAY_AUTH_TOKEN or ~/.ray/auth_token, "
@@ -146,19 +216,16 @@ def _join(address: str, timeout: float) -> None:
         ) from error
 
 
-def _init(address: str) -> None:
+def _init(address: str, *, private: bool) -> None:
     """`ray.init`, less its marks on the caller's process."""
     logger = logging.getLogger("ray")
     level = logger.level
-    # Otherwise Ray swaps a loopback address for the outward one, which it finds by routing to 8.8.8.8.
-    outward = ray_constants.ENABLE_RAY_CLUSTER and not is_loopback(split(address)[0])
     try:
         with (
             _interruptions_held(),
-            _replaced(ray_utils, "set_sigterm_handler", lambda _: None),
-            _environment({"PYTHONBREAKPOINT": None}),
-            _replaced(ray_constants, "ENABLE_RAY_CLUSTER", outward),
-            _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+            # An older Ray warns of its default for the second.
+            environment({"PYTHONBREAKPOINT": None, **KEEP_GPUS_VISIBLE}),
+            ray_internals.init_patches(loopback=is_loopback(split(address)[0]), private=private),
         ):
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     finally:
@@ -188,30 +255,3 @@ def _interruptions_held() -> Iterator[None]:
         restore()
         for received in held:
             signal.raise_signal(received)
-
-
-@contextlib.contextmanager
-def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in changes}
-    apply(changes)
-    try:
-        yield
-    finally:
-        apply(before)
-
-
-@contextlib.contextmanager
-def _replaced(module: Any, name: str, value: object) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)

@@ -5,9 +5,20 @@ only `--num-gpus` declares it is NVIDIA's, whoever made them.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 # What the OpenCL drivers of NVIDIA, AMD and Intel read when they load.
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
+
+KEEP_GPUS_VISIBLE = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+
+
+def unmasked_options() -> dict[str, Any]:
+    """Options for a task or actor that reserves no GPU and must still see them, which Ray before 2.56 prevents."""
+    import ray
+
+    hides_them = tuple(map(int, ray.__version__.split(".")[:2])) < (2, 56)
+    return {"runtime_env": {"env_vars": KEEP_GPUS_VISIBLE}} if hides_them else {}
 
 
 def gpu_masks(environment: Mapping[str, str], gpu_id: str, position: int) -> dict[str, str]:

@@ -1,14 +1,14 @@
 """Decides which Ray a pool uses, and shares the process's one connection among its pools."""
 
-import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from clserve.cluster.addresses import started_here
+from clserve.cluster.environment import importing_ray
 from clserve.cluster.private import PrivateRay
+from clserve.errors import Error
 
 if TYPE_CHECKING:
     from clserve.cluster.connection import Connection
@@ -20,10 +20,26 @@ _shared: "Connection | None" = None
 def acquire(address: str | None, timeout: float) -> "Connection":
     """Call it before Ray is imported, and a private Ray starts during that import."""
     global _shared
+    check_platform()
     with _lock:
+        if _shared and _shared.private and not _shared.alive:
+            _shared.close()  # its pools may still be open, but call Ray no more
         _shared = _present(address) or _connect(address or os.environ.get("RAY_ADDRESS") or started_here(), timeout)
         _shared.pools += 1
         return _shared
+
+
+def current() -> "Connection":
+    """The connection of the last `acquire`, for a caller that holds it."""
+    assert _shared is not None
+    return _shared
+
+
+def check_platform() -> None:
+    if sys.platform == "win32":
+        raise Error(
+            "Pools and jobs do not run on Windows. Use WSL: run `wsl --install`, and install clserve inside it."
+        )
 
 
 def release(connection: "Connection") -> None:
@@ -31,15 +47,6 @@ def release(connection: "Connection") -> None:
         connection.pools -= 1
         if connection.pools == 0 and connection.owned:
             connection.close()
-
-
-@contextlib.contextmanager
-def importing_ray() -> Iterator[None]:
-    """Removes the variable that Ray's import leaves in the environment."""
-    was_set = "RAY_CLIENT_MODE" in os.environ
-    yield
-    if not was_set:
-        os.environ.pop("RAY_CLIENT_MODE", None)
 
 
 def _present(address: str | None) -> "Connection | None":

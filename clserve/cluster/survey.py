@@ -1,18 +1,23 @@
 """Asks each node what devices it has, so that the driver never loads OpenCL."""
 
 import logging
+import time
 from collections.abc import Iterable
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from clserve.cluster import ray_internals
+from clserve.cluster.connection import Connection
+from clserve.cluster.gpu_masks import unmasked_options
 from clserve.cluster.node import Node
 from clserve.errors import DeviceError
 from clserve.runtime.devices import Device, devices, usable_cores
 
 logger = logging.getLogger("clserve.workers.survey")  # a pool is documented to log under clserve.workers
+
+_WAIT_STEP_SECONDS = 0.2
 
 
 def _look() -> tuple[list[Device], int]:
@@ -20,7 +25,7 @@ def _look() -> tuple[list[Device], int]:
 
 
 # A process that has loaded OpenCL can no longer limit its threads or its GPUs, so none is reused.
-_look_remotely = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_look)
+_look_remotely = ray.remote(num_cpus=0, max_calls=1, max_retries=0, **unmasked_options())(_look)
 
 
 class Survey:
@@ -38,7 +43,7 @@ class Survey:
     def nodes(self, *, required: bool) -> list[Node]:
         """Those that have answered. The rest are left out with a warning, unless that leaves none of `required`."""
         # Read last, since Ray takes a moment to count the GPUs of a pool that has just closed.
-        free = available_resources_per_node()
+        free = ray_internals.free_gpus()
         nodes, failures = [], []
         for node, look in zip(self._asked, self._looks, strict=True):
             try:
@@ -48,7 +53,8 @@ class Survey:
                 why = "no answer within start_timeout" if silent else error
                 failures.append(f"{node['NodeManagerAddress']}: {why}")
                 continue
-            total, free_gpus = node["Resources"], free.get(node["NodeID"], {}).get("GPU", 0)
+            total = node["Resources"]
+            free_gpus = total.get("GPU", 0) if free is None else free.get(node["NodeID"], 0)
             cores = min(cores, int(total.get("CPU", 0)))
             nodes.append(Node(node["NodeID"], tuple(found), cores, int(total.get("GPU", 0)), free_gpus))
         if failures and required and not nodes:
@@ -63,10 +69,11 @@ def live_nodes() -> dict[str, Any]:
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
 
-def survey_nodes(timeout: float) -> list[Node]:
-    survey = Survey(live_nodes().values())
-    survey.wait(timeout)
-    return survey.nodes(required=True)
+def survey_nodes(connection: Connection, timeout: float) -> list[Node]:
+    survey, deadline = connection.call(lambda: Survey(live_nodes().values())), time.monotonic() + timeout
+    while time.monotonic() < deadline and not connection.call(lambda: survey.wait(_WAIT_STEP_SECONDS)):
+        pass
+    return connection.call(lambda: survey.nodes(required=True))
 
 
 def local_store_bytes() -> int:

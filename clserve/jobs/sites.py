@@ -6,14 +6,18 @@ import os
 import time
 from collections import Counter
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from clserve.cluster import sharing
+from clserve.cluster.ray_internals import object_location
 from clserve.cluster.survey import live_nodes, local_store_bytes
 from clserve.jobs import tasks
 from clserve.jobs.places import Place
+from clserve.jobs.running_tasks import RunningTasks
 
 logger = logging.getLogger(__name__)
 
@@ -30,23 +34,30 @@ class Sites:
     def __init__(self, sample: Place, marker: Place, processes: int | None) -> None:
         self._question = sample, sample.stamp(), marker
         self._processes = processes
-        self._home = ray.get_runtime_context().get_node_id()
+        self._connection = sharing.current()
+        self._running = RunningTasks(self._connection)
+        self._exported: set[Any] = set()
+        self._home = self._connection.call(lambda: ray.get_runtime_context().get_node_id())
         self._sees: dict[str, bool] = {self._home: True}
         self._asked: dict[str, Future[bool]] = {}
         self._live: dict[str, Any] = {}
         self._next_refresh = 0.0
         self._busy = Counter[str]()
         self.slots: dict[str, int] = {}
-        self.store_bytes = local_store_bytes()
+        self.store_bytes = self._connection.call(local_store_bytes)
         self.refresh()
 
     def refresh(self) -> None:
-        """Takes in the nodes that have joined, and drops those that are gone. It never waits for one."""
+        """Takes in the nodes that have joined, and drops those that are gone. It never waits for one.
+
+        It also fails the tasks that have hung, and raises `ClusterError` if Ray has failed.
+        """
+        self._running.check()
         if time.monotonic() >= self._next_refresh:
             self._next_refresh = time.monotonic() + _REFRESH_SECONDS
-            self._live = live_nodes()
+            self._live = self._connection.call(live_nodes)
             for node in self._live.keys() - self._sees.keys() - self._asked.keys():
-                self._asked[node] = _on(node, _look).remote(*self._question).future()
+                self._asked[node] = self._submit(_look, node, self._question).future()
         elif not any(answer.done() for answer in self._asked.values()):
             return
         for node in [node for node, answer in self._asked.items() if answer.done()]:
@@ -73,13 +84,18 @@ class Sites:
 
     def read(self, node: str, *arguments: Any, batches: int) -> tuple[Future[Any], list[Any]]:
         self._busy[node] += 1
-        reading, *references = _on(node, _read, num_returns=1 + batches).remote(*arguments, batches)
-        return reading.future(), references
+        references: list[Any] = []
+
+        def submit(name: str) -> Any:
+            reading, *rest = self._submit(_read, node, (*arguments, batches), name=name, num_returns=1 + batches)
+            references.extend(rest)
+            return reading
+
+        return self._running.start("read", node, submit), references
 
     def write(self, node: str, *arguments: Any) -> Future[Any]:
         self._busy[node] += 1
-        answer: Future[Any] = _on(node, _write).remote(*arguments).future()
-        return answer
+        return self._running.start("write", node, lambda name: self._submit(_write, node, arguments, name=name))
 
     def vacate(self, node: str, *, after_failure: bool) -> None:
         self._busy[node] -= 1
@@ -87,10 +103,17 @@ class Sites:
             self._next_refresh = 0
             self.refresh()
 
+    def _submit(self, task: Any, node: str, arguments: tuple[Any, ...], **options: Any) -> Any:
+        submit = partial(_on(node, task, **options).remote, *arguments)
+        if task in self._exported:
+            return submit()
+        self._exported.add(task)
+        return self._connection.call(submit)  # the first call stores the function in the GCS
+
 
 def node_of(reference: Any) -> str | None:
     """Where a result lies. None for one so small that it came with its report."""
-    nodes = ray.experimental.get_local_object_locations([reference]).get(reference, {}).get("node_ids")
+    nodes = object_location(reference).get("node_ids")
     return str(nodes[0]) if nodes else None
 
 

@@ -107,6 +107,7 @@ class JobSpec(Frozen):
     address: str | None = None
     gpus_per_worker: float = 1
     start_timeout: float = 120
+    timeout: float | None = None
     metrics_port: int | None = None
     metrics_host: str = "127.0.0.1"
     pushgateway: str | None = None

@@ -14,6 +14,7 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, hide_input_in_errors=True)
 
     _fingerprint: str | None = PrivateAttr(default=None)
+    _size: int | None = PrivateAttr(default=None)
 
     @property
     def fingerprint(self) -> str:
@@ -26,6 +27,13 @@ class Frozen(BaseModel):
                     digest.update(part)
             self._fingerprint = digest.hexdigest()
         return self._fingerprint
+
+    @property
+    def _nbytes(self) -> int:
+        """The size of its arrays and bytes, nested ones included, computed once."""
+        if self._size is None:
+            self._size = sum(_nbytes(value) for _, value in self)
+        return self._size
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         return type(self)(**{**self._given(), **(update or {})})
@@ -66,6 +74,14 @@ class _ArraySummary:
 
 def _validated(model: type[Frozen], arguments: dict[str, Any]) -> Frozen:
     return model(**arguments)
+
+
+def _nbytes(value: object) -> int:
+    if isinstance(value, Frozen):
+        return value._nbytes
+    if isinstance(value, np.ndarray | bytes):
+        return value.nbytes if isinstance(value, np.ndarray) else len(value)
+    return sum(map(_nbytes, value)) if isinstance(value, tuple) else 0
 
 
 def _content(value: object) -> Iterator[bytes | memoryview]:

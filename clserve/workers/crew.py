@@ -1,24 +1,30 @@
 """Keeps a live worker in each seat: starts them, watches them, and replaces those that fail."""
 
 import concurrent.futures
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
+from clserve.cluster.clock import AwakeClock
 from clserve.cluster.connection import Connection
-from clserve.errors import DeviceError, Error
+from clserve.cluster.probe import ActivityProbe
+from clserve.errors import ClusterError, DeviceError, Error
+from clserve.workers.hangs import HangDetector
 from clserve.workers.member import Answer, Listener, Member
-from clserve.workers.messages import Reason, Worker, timed_out
+from clserve.workers.messages import Reason, Report, Worker, timed_out
 from clserve.workers.metrics import Metrics
 from clserve.workers.placement import Seat
 from clserve.workers.settings import Settings
+from clserve.workers.stopwatch import Overdue
 
 logger = logging.getLogger(__name__)
 
 _STARTS_IN_A_ROW = 3
 _LAST_ANSWERS_SECONDS = 10
+_WAIT_STEP_SECONDS = 0.2
 _SAY_WAITING_SECONDS = 10
 _SHUN_SECONDS = 60
 _STALL_SECONDS = 2
@@ -44,7 +50,8 @@ class Crew:
         self.members: dict[int, Member] = {}
         self.workers: tuple[Worker, ...] = ()  # replaced whole, so any thread may read it
         self.started: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._waiting_since = self._last_check = self._awake_since = time.monotonic()
+        self._waiting_since = self._last_check = time.monotonic()
+        self._awake = AwakeClock()
         self._said_waiting = False
         self._shunned: dict[Seat, float] = {}  # seats in which no worker would start, and until when
         self._dismissed: list[Member] = []
@@ -90,24 +97,26 @@ class Crew:
         self._list_workers()
         if member.worker and not self.workers:
             self._waiting_since = time.monotonic()
-        if self._connection.alive:
-            member.kill()
+        with contextlib.suppress(ClusterError):
+            self._connection.call(member.kill)
         self._dismissed = [*(earlier for earlier in self._dismissed if earlier.unanswered), member]
         if member.worker:
             self._metrics.worker_ended(member.slot, member.worker.device.name)
 
+    def note_report(self, member: Member, report: Report) -> None:
+        assert member.hangs is not None
+        member.hangs.batch_finished(self._awake.tick(), report.seconds.get("compute", 0))
+
     def check_clocks(self) -> None:
         now = time.monotonic()
         if now - self._last_check > _STALL_SECONDS:  # the driver stood still, and so could not have heard anyone
-            self._awake_since = now
             self._waiting_since = min(now, self._waiting_since + now - self._last_check)
         self._last_check = now
+        awake = self._awake.tick()
         for member in list(self.members.values()):
-            if member.worker and (timed := self._owner.shortest_timeout(member)):
-                timeout, sent = timed
-                if member.has_stopped(max(sent, self._awake_since), timeout):
-                    cause = TimeoutError(f"its worker stopped answering, past timeout={timeout} s")
-                    self.replace(member, "timeout", cause)
+            timeout, sent = (member.hangs and self._owner.shortest_timeout(member)) or (None, now)
+            if member.hangs and (hang := member.hangs.check(awake, timeout, now - sent)):
+                self.replace(member, "timeout", hang.cause, hang.culprit)
         self._say_if_waiting(now)
         if not self.members or now - self._waiting_since < self._settings.start_timeout:
             return
@@ -125,13 +134,14 @@ class Crew:
 
     def wait_until_gone(self) -> None:
         """Each call fails once its actor is gone: the sign that its GPU is free, and that Ray may stop."""
-        if self._connection.alive:
-            unanswered = [answer for member in self._dismissed for answer in member.unanswered.copy()]
-            concurrent.futures.wait(unanswered, _LAST_ANSWERS_SECONDS)
+        unanswered = [answer for member in self._dismissed for answer in member.unanswered.copy()]
+        deadline = time.monotonic() + _LAST_ANSWERS_SECONDS
+        while unanswered and self._connection.alive and time.monotonic() < deadline:
+            unanswered = list(concurrent.futures.wait(unanswered, _WAIT_STEP_SECONDS).not_done)
         self._dismissed.clear()
 
     def _hire(self, slot: int, seat: Seat, failed_starts: int = 0) -> None:
-        member = self.members[slot] = Member(slot, seat, failed_starts)
+        member = self.members[slot] = self._connection.call(partial(Member, slot, seat, failed_starts))
         member.open(self._settings.precision, self.listener(member, partial(self._opened, member)))
 
     def _list_workers(self) -> None:
@@ -143,6 +153,9 @@ class Crew:
             self._start_failed(member, worker)
             return
         member.worker = worker
+        probe = partial(ActivityProbe, self._connection, worker.node, worker.pid)
+        name = f"Worker {member.slot} (pid {worker.pid})"
+        member.hangs = HangDetector(name, worker.device.kind == "cpu", probe, self._awake.tick())
         self._list_workers()
         self._metrics.worker_started(member.slot, worker.device.name)
         self._owner.worker_ready(member)
@@ -155,14 +168,15 @@ class Crew:
         cause = DeviceError(f"A worker could not start: {error}")
         cause.__cause__ = error
         if not self.started.done() and isinstance(error, Error):
-            self._owner.no_workers(cause)  # its own verdict on the device, which another try will not change
+            # Its own verdict on the device, which another try will not change.
+            self._owner.no_workers(self._connection.diagnose(cause))
         elif member.failed_starts + 1 < _STARTS_IN_A_ROW:
             self._hire(member.slot, member.seat, member.failed_starts + 1)
         elif self.members and self.started.done():
             self._shunned[member.seat] = time.monotonic() + _SHUN_SECONDS
             logger.error("Going on without worker %d. %s", member.slot, cause)
         else:
-            self._owner.no_workers(cause)
+            self._owner.no_workers(self._connection.diagnose(cause))
 
     def _say_if_waiting(self, now: float) -> None:
         late = (m for m in self.members.values() if not m.worker and now - m.hired > _SAY_WAITING_SECONDS)
@@ -187,8 +201,10 @@ class Crew:
     def _watched(self, member: Member, answer: Answer) -> None:
         if error := answer.exception():
             self.lose(member, error)
-        elif overdue := answer.result():
-            self.replace(member, "timeout", timed_out(overdue.timeout), overdue.number)
+        elif isinstance(news := answer.result(), Overdue):
+            self.replace(member, "timeout", timed_out(news.timeout), news.number)
         else:
+            assert member.hangs is not None
+            member.hangs.heartbeat(self._awake.tick(), news)
             self._owner.worker_heard(member)
             self._watch(member)

@@ -8,14 +8,14 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import ray
-from ray._private import worker as ray_worker
 
+from clserve.cluster import ray_internals
 from clserve.cluster.connection import Connection
-from clserve.errors import Error, InputError
+from clserve.errors import ClusterError, Error, InputError
 from clserve.ops.base import Op
 from clserve.ops.batches import Batch, Layout, as_batch, row_count
 from clserve.workers import arrays, merging
-from clserve.workers.actor import OPS_KEPT
+from clserve.workers.actor import OP_BYTES_KEPT, OPS_KEPT
 from clserve.workers.messages import Request
 from clserve.workers.order import Order
 from clserve.workers.recent import Recent
@@ -43,7 +43,7 @@ class Intake:
     def __init__(self, connection: Connection, trays: Trays) -> None:
         self._trays = trays
         self._connection = connection
-        self._op_refs = Recent[object](OPS_KEPT)
+        self._op_refs = Recent[object](OPS_KEPT, OP_BYTES_KEPT)
         self._fits = Recent[arrays.Fit](_FITS_KEPT)  # a check walks every layer of the op
         self._numbers = itertools.count()
         self._pid = os.getpid()
@@ -60,8 +60,8 @@ class Intake:
             raise Error("A pool cannot be used in a forked process. Open a new one in a spawned process.")
         if self._closed:
             raise Error("This pool is closed. Use its results inside the `with` block, or open a new Pool.")
-        if not self._connection.alive:
-            raise Error("Ray was shut down while this pool was open. Close it, and open a new Pool.")
+        if failure := self._connection.failure:
+            raise ClusterError(f"This pool can do no more work, so open a new one. {failure}")
 
     @contextlib.contextmanager
     def entry(self) -> Iterator[None]:
@@ -84,9 +84,9 @@ class Intake:
 
     def order(self, call: Call, batch: object, index: int) -> Order:
         op = call.op
-        op_ref = self._op_refs.get(op.fingerprint, lambda: ray.put(op))
+        op_ref = self._op_refs.get(op.fingerprint, lambda: self._put(op), op._nbytes)
         batch_ref = batch if isinstance(batch, ray.ObjectRef) else None
-        request = Request(next(self._numbers), op.fingerprint, op_ref, call.layout, call.timeout, batch_ref)
+        request = Request(next(self._numbers), op.fingerprint, op_ref, op._nbytes, call.layout, call.timeout, batch_ref)
         order = Order(
             caller=call.caller, timeout=call.timeout, index=index, label=op.label, request=request, wants_ref=call.refs
         )
@@ -94,8 +94,7 @@ class Intake:
             if batch_ref is None:
                 self._load(order, call, as_batch(op, batch))
             else:
-                _check_known(batch_ref)
-                order.size = 2 * _stored_bytes(batch_ref)  # its result is taken to be as large
+                order.size = 2 * self._stored_bytes(batch_ref)  # its result is taken to be as large
         except Exception as error:  # also a lazy array's own, such as a file that cannot be read
             order.refusal = error
         return order
@@ -112,19 +111,18 @@ class Intake:
             order.batch = arrays.copy(batch)
         else:
             tray = None if call.refs else self._trays.load(batch, order.size)
-            order.batch = tray or ray.put(arrays.contiguous(batch))
+            order.batch = tray or self._put(arrays.contiguous(batch))
 
+    def _put(self, value: object) -> object:
+        with self._connection.guard():
+            return ray.put(value)
 
-def _check_known(ref: object) -> None:
-    try:
-        ray_worker.global_worker.core_worker.get_owner_address(ref)
-    except ValueError:
-        raise InputError(
-            "its ObjectRef is not from the Ray that this pool uses. A private Ray ends with its last pool, "
-            "and its references with it: keep one pool open, or pass arrays."
-        ) from None
-
-
-def _stored_bytes(ref: object) -> int:
-    """0 for an object that is not ready, or that this process knows nothing of."""
-    return int(ray.experimental.get_local_object_locations([ref]).get(ref, {}).get("object_size") or 0)
+    def _stored_bytes(self, ref: object) -> int:
+        """0 for an object that is not ready, or that this process knows nothing of."""
+        with self._connection.guard():
+            if ray_internals.is_foreign(ref):
+                raise InputError(
+                    "its ObjectRef is not from the Ray that this pool uses. A private Ray ends with its last pool, "
+                    "and its references with it: keep one pool open, or pass arrays."
+                )
+            return int(ray_internals.object_location(ref).get("object_size") or 0)

@@ -29,6 +29,7 @@ class Request:
     number: int
     fingerprint: str
     op_ref: Any  # fetched only by a worker that does not have the op yet
+    op_bytes: int
     layout: Layout
     timeout: float | None
     # The user's own reference. Ray would report a failure behind it as the worker's, were it an argument.

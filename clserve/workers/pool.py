@@ -7,7 +7,8 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from clserve.cluster.sharing import importing_ray
+from clserve.cluster.environment import importing_ray
+from clserve.cluster.sharing import check_platform
 from clserve.errors import BatchError
 from clserve.kernels.target import Precision
 from clserve.ops.base import Op, require_op
@@ -36,6 +37,7 @@ class Pool:
             connection, else `RAY_ADDRESS`, else a cluster that `ray start` runs here, else a private one.
         gpus_per_worker: How much of a GPU each worker reserves.
         start_timeout: Seconds to wait for Ray, and then for the workers.
+        timeout: The timeout of each call that gives none: seconds for one batch on its device.
         max_retries: How often a batch is run again after it ended a worker or ran past its timeout.
         metrics_port: Where to serve Prometheus metrics. None serves none, and 0 picks a free port.
         metrics_host: The interface to serve them on.
@@ -51,11 +53,13 @@ class Pool:
         address: str | None = None,
         gpus_per_worker: float = 1,
         start_timeout: float = 120,
+        timeout: float | None = None,
         max_retries: int = 2,
         metrics_port: int | None = None,
         metrics_host: str = "127.0.0.1",
         pushgateway: str | None = None,
     ) -> None:
+        check_platform()
         settings = Settings(
             workers=workers,
             device=device.index if isinstance(device, Device) else device,
@@ -63,6 +67,7 @@ class Pool:
             address=address,
             gpus_per_worker=gpus_per_worker,
             start_timeout=start_timeout,
+            timeout=timeout,
             max_retries=max_retries,
             metrics_port=metrics_port,
             metrics_host=metrics_host,

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from clserve.cluster.gpu_masks import gpu_masks
+from clserve.cluster.ray_internals import gpu_position, in_worker
 from clserve.errors import InputError
 from clserve.kernels.target import Precision, check_precision
 from clserve.ops.base import Op
@@ -170,15 +170,13 @@ def _as_column(cells: list[np.ndarray]) -> np.ndarray:
 
 def _claim_device(device: str | int) -> str | int | Device:
     """In a Ray worker, keeps to the cores and the GPU that Ray reserved for it."""
-    ray = sys.modules.get("ray")
-    if ray is None or ray._private.worker.global_worker.mode != ray.WORKER_MODE:
+    if not in_worker():
         return device
+    import ray
+
     limit_cpu_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
     if gpu_ids := ray.get_gpu_ids():
-        resources = ray._private.worker.global_worker.core_worker.resource_ids()
-        # In a placement group, the resource's name has a suffix.
-        position = next(shares[0][0] for name, shares in resources.items() if name.partition("_group_")[0] == "GPU")
-        os.environ.update(gpu_masks(os.environ, str(gpu_ids[0]), position))
+        os.environ.update(gpu_masks(os.environ, str(gpu_ids[0]), gpu_position()))
         return choose_device(Seat("gpu" if device == "auto" else device, gpus=1), devices(), gpu_ids)
     if device != "auto":
         return device

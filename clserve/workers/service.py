@@ -14,7 +14,7 @@ from typing import Any
 
 from clserve import cluster
 from clserve.cluster.survey import local_store_bytes, survey_nodes
-from clserve.errors import DeviceError, Error
+from clserve.errors import ClusterError, DeviceError, Error
 from clserve.ops.base import Op
 from clserve.ops.batches import Layout
 from clserve.runtime.devices import is_index
@@ -44,6 +44,7 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         metrics = Metrics()
         self.metrics_url: str | None = None
+        self._timeout = settings.timeout
         close_at_exit = partial(self.close, wait=False)
         with contextlib.ExitStack() as resources:
             resources.callback(atexit.unregister, close_at_exit)
@@ -57,7 +58,7 @@ class Service:
             most_workers = settings.worker_range[1] if settings.worker_range else len(seats)
             if settings.pushgateway:
                 resources.callback(Pusher(metrics, settings.pushgateway).close)
-            self._max_bytes = local_store_bytes() // _STORE_SHARE
+            self._max_bytes = self._connection.call(local_store_bytes) // _STORE_SHARE
             self._gate = Gate(_SUBMITS_PER_WORKER * most_workers, self._max_bytes)
             # Registered after Ray's own hook, and so run before it.
             atexit.register(close_at_exit)
@@ -83,7 +84,7 @@ class Service:
         self._check_working()
 
     def submit(self, op: Op, batch: object, layout: Layout, timeout: float | None, refs: bool = False) -> Future[Any]:
-        call = Call(op, layout, timeout, caller=threading.get_ident(), refs=refs)
+        call = Call(op, layout, timeout or self._timeout, caller=threading.get_ident(), refs=refs)
         # Couriers make the room, so a future's callback, which runs on one, must not wait for it.
         wait = not self._supervisor.couriers.is_current_thread
         return self._gate.admit(partial(self._enter, call, batch, 0), wait=wait)
@@ -99,7 +100,7 @@ class Service:
         ordered: bool,
         raise_errors: bool,
     ) -> Generator[tuple[int, Any], None, None]:
-        call = Call(op, layout, timeout, caller=object(), refs=refs)
+        call = Call(op, layout, timeout or self._timeout, caller=object(), refs=refs)
         orders = map(partial(self._enter, call), batches, itertools.count())
         window = Window(ordered=ordered, limits=self._window_limits)
         self._windows.add(window)
@@ -126,7 +127,7 @@ class Service:
 
     def _check_working(self) -> None:
         if failure := self._supervisor.failure:
-            kind = DeviceError if isinstance(failure, DeviceError) else Error
+            kind = type(failure) if isinstance(failure, ClusterError | DeviceError) else Error
             raise kind(f"This pool can do no more work: {failure}") from failure
 
     def _wait_until_ended(self) -> None:
@@ -147,7 +148,7 @@ class Service:
 
     def _plan(self, settings: Settings, resources: contextlib.ExitStack) -> tuple[list[Seat], Elastic | None]:
         """The seats to start with, and what changes them if the pool is elastic."""
-        nodes = survey_nodes(settings.start_timeout)
+        nodes = survey_nodes(self._connection, settings.start_timeout)
         device = settings.device if isinstance(settings.device, str) else int(settings.device)
         share, joined = float(settings.gpus_per_worker), self._connection.private is None
         least, most = settings.worker_range or (0, 0)

@@ -20,6 +20,7 @@ class Settings:
     address: str | None
     gpus_per_worker: float
     start_timeout: float
+    timeout: float | None
     max_retries: int
     metrics_port: int | None
     metrics_host: str
@@ -28,6 +29,8 @@ class Settings:
     def __post_init__(self) -> None:
         check_precision(self.precision)
         check_seconds("start_timeout", self.start_timeout)
+        if self.timeout is not None:
+            check_seconds("timeout", self.timeout)
         share = self.gpus_per_worker
         for name, fits, expected in (
             (

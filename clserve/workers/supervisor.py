@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from clserve.cluster.connection import Connection
-from clserve.errors import Error
+from clserve.errors import ClusterError, Error
 from clserve.workers.copier import Copier
 from clserve.workers.couriers import Couriers
 from clserve.workers.crew import Crew
@@ -105,8 +105,9 @@ class Supervisor:
                     self._elastic.adjust(self.crew, self._dispatcher)
             self._dispatch()
         except Exception as error:
-            logger.exception("The pool has failed.")
-            self.no_workers(error)
+            if not isinstance(cause := self._connection.diagnose(error), ClusterError):
+                logger.exception("The pool has failed.")
+            self.no_workers(cause)
         # Metrics first: whoever has a result finds it counted.
         self._publish_load()
         while self._errands:
@@ -121,8 +122,8 @@ class Supervisor:
             event = self._events.get(timeout=_TICK_SECONDS)
         except queue.Empty:
             event = None
-        if not self.failure and not self._connection.alive:
-            self.no_workers(Error("Ray was shut down while the pool was open"))
+        if not self.failure and (failure := self._connection.failure):
+            self.no_workers(failure)
         if event:
             event()
 
@@ -164,13 +165,12 @@ class Supervisor:
         member, orders, now = self.crew.members[bundle.slot], bundle.tickets, time.monotonic()
         for order in orders:
             order.slot, order.sent = bundle.slot, now
-        merged_rows = sum(order.rows for order in orders) if len(orders) > 1 else 0
         listener = self.crew.listener(member, partial(self._reported, member, bundle))
         batch = merged_batch(orders, self.trays)
         if tray := batch if isinstance(batch, Tray) else None:
             batch = tray.parcel
             tray.trips += 1
-        self._result_refs[bundle] = member.run(orders[0].request, batch, merged_rows, listener), tray
+        self._result_refs[bundle] = member.run(orders[0].request, batch, listener), tray
 
     def _reported(self, member: Member, bundle: Bundle[Order], answer: Answer) -> None:
         if error := answer.exception():
@@ -178,6 +178,7 @@ class Supervisor:
             return
         assert member.worker is not None
         report: Report = answer.result()
+        self.crew.note_report(member, report)
         orders, first = bundle.tickets, bundle.tickets[0]
         first.rows = first.rows or report.rows
         self._metrics.device_worked(member.slot, member.worker.device.name, report)
@@ -202,7 +203,8 @@ class Supervisor:
     def _deliver(self, orders: list[Order], report: Report, result_ref: Any, tray: Tray | None) -> None:
         """Runs on a courier's thread."""
         try:
-            results = fetch_results(orders, result_ref, tray)
+            with self._connection.guard():
+                results = fetch_results(orders, result_ref, tray)
         except Exception as error:
             self.post(partial(self._fetched, orders, error))
             return
@@ -230,6 +232,8 @@ class Supervisor:
         for order in verdict.retried:
             if not order.abandoned:
                 self._metrics.batch_retried(reason)
+        if verdict.given_up and reason == "died":
+            cause = self._connection.diagnose(cause)
         for order in verdict.given_up:
             self._fail(order, cause)
 

@@ -15,7 +15,7 @@ _UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc
 _LOOPBACK_UP = "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x49))"
 
 
-def run_confined(scenario, home, under=(), package="tests.cluster.scenarios"):
+def run_confined(scenario, home, under=(), package="tests.cluster.scenarios", arguments=()):
     """Returns what the scenario printed. It fails the test by raising."""
     unshare = _UNSHARE if os.geteuid() == 0 else [*_UNSHARE, "--map-root-user"]
     allowed = shutil.which("unshare") and subprocess.run([*unshare, "true"], capture_output=True).returncode == 0
@@ -26,7 +26,7 @@ def run_confined(scenario, home, under=(), package="tests.cluster.scenarios"):
     # Not below pytest's folder, whose path is too long for Ray's sockets.
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         done = subprocess.run(
-            [*unshare, *shell, *under, sys.executable, "-m", f"{package}.{scenario}"],
+            [*unshare, *shell, *under, sys.executable, "-m", f"{package}.{scenario}", *arguments],
             cwd=_ROOT,
             env=environment | {"HOME": str(home), "TMPDIR": scratch},
             capture_output=True,

@@ -38,6 +38,11 @@ def hanging():
     return ray.put(_Unpickles(_before_each_run, time.sleep, 3600))
 
 
+def spinning(seconds, rows):
+    """A reference to `batch(0, rows)` that keeps the device of the worker that reads it busy for that long, once."""
+    return ray.put(_Unpickles(_spin_once, seconds, rows))
+
+
 def device_breaker():
     """Breaks the device of the worker that reads it."""
     return ray.put(_Unpickles(_before_each_run, _fail_as_a_device))
@@ -89,6 +94,18 @@ def _before_each_run(function, *arguments):
 
     Plan.enqueue = disturbed
     return batch(0)
+
+
+def _spin_once(seconds, rows):
+    waits = [seconds]
+
+    def spin():
+        end = time.monotonic() + (waits.pop() if waits else 0)
+        while time.monotonic() < end:
+            pass
+
+    _before_each_run(spin)
+    return batch(0, rows)
 
 
 def _fail_as_a_device():

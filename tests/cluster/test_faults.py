@@ -1,14 +1,19 @@
+import gc
+import operator
 import os
 import signal
+import time
+import weakref
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from clserve import BatchError, DeviceError, Pool, ops
+from clserve.workers.intake import Intake
 from clserve.workers.member import Member
 from clserve.workers.placement import Seat
-from tests.cluster.holding import device_breaker, poison
+from tests.cluster.holding import device_breaker, hanging, held_batch, poison, spinning
 from tests.cluster.scraping import Scrape
 from tests.cluster.workload import CONV, assert_right, batch, batches, wait_until
 
@@ -82,8 +87,8 @@ def test_a_batch_past_its_timeout_is_stopped_and_its_neighbour_is_not_blamed(poo
 
 
 def test_compiling_does_not_count_against_the_timeout(pool, increase, monkeypatch):
-    monkeypatch.setattr("clserve.workers.member.HEARTBEAT_SECONDS", 0)
-    monkeypatch.setattr("clserve.workers.member._BUSY_SECONDS", 0)  # any compiler is silent for longer than this
+    monkeypatch.setattr("clserve.workers.hangs._SILENT_SECONDS", 0)
+    monkeypatch.setattr("clserve.workers.hangs._INACTIVE_SECONDS", 0)  # any compiler is silent for longer than this
     never_seen = ops.MaxPool(kernel_size=2)
     (result,) = pool.map(never_seen, batches(1), timeout=0.2)
     assert increase("clserve_programs_total", source="compiled") > 0
@@ -91,11 +96,50 @@ def test_compiling_does_not_count_against_the_timeout(pool, increase, monkeypatc
     assert increase("clserve_batch_retries_total") == 0
 
 
-def test_a_frozen_worker_is_replaced_after_the_timeout(pool, increase, monkeypatch):
-    monkeypatch.setattr("clserve.workers.member._BUSY_SECONDS", 1)
+def test_a_frozen_worker_is_replaced_after_the_timeout(pool, increase):
     os.kill(pool.workers[0].pid, signal.SIGSTOP)
     assert_right(pool.map(CONV, batches(3), timeout=1), batches(3))
     assert increase("clserve_worker_restarts_total", reason="timeout") == 1
+
+
+def test_with_no_timeout_a_call_that_never_returns_is_ended(pool, increase, monkeypatch):
+    monkeypatch.setattr("clserve.workers.hangs.PATIENCE_SECONDS", 4)
+    error, result = pool.map(CONV, [hanging(), batch(0)], on_error="return")
+    assert isinstance(error.__cause__, TimeoutError)
+    assert_right([result], batches(1))
+
+
+def test_with_no_timeout_a_slow_new_shape_and_a_late_reference_are_left_alone(pool, increase, monkeypatch, caplog):
+    monkeypatch.setattr("clserve.workers.hangs.PATIENCE_SECONDS", 2)
+    with held_batch() as held:
+        late = pool.submit(CONV, held)
+        time.sleep(6)
+    assert_right([late.result(), pool.submit(CONV, spinning(8, rows=3)).result()], [batch(0), batch(0, rows=3)])
+    assert "has finished nothing" in caplog.text
+    assert increase("clserve_worker_restarts_total") == 0
+
+
+def test_the_object_store_keeps_ops_up_to_a_size(pool, monkeypatch):
+    monkeypatch.setattr("clserve.workers.intake.OP_BYTES_KEPT", 3 << 20)
+    put, kept = Intake._put, weakref.WeakSet()
+
+    class Tracked:
+        """Lives as long as the pool keeps the reference, and arrives in the worker as the reference."""
+
+        def __init__(self, ref):
+            self.ref = ref
+            kept.add(self)
+
+        def __reduce__(self):
+            return operator.getitem, ([self.ref], 0)
+
+    monkeypatch.setattr(Intake, "_put", lambda intake, op: Tracked(put(intake, op)))
+    x = np.ones((1, 512, 1, 1), np.float32)
+    with Pool(1, "cpu") as sweeping:
+        for value in (1, 2, 3, 4, 5, 6, 1):
+            (y,) = sweeping.map(ops.Conv(weight=np.full((512, 512, 1, 1), value, np.float32)), [x])
+            np.testing.assert_array_equal(y, 512 * value * x)
+        wait_until(lambda: gc.collect() is not None and len(kept) == 3)
 
 
 def test_with_no_worker_left_and_none_able_to_start_the_call_fails_with_the_cause(pool, monkeypatch):

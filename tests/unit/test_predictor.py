@@ -124,13 +124,14 @@ CPU = replace(GPU, index=2, name="Epyc", kind="cpu", address=None)
 def open_in_actor(device, *, gpu_ids=(), cpus=1.0, devices=(GPU, SECOND_GPU, CPU)):
     """The device, the number of threads and the environment that a predictor takes in a simulated actor."""
     ray = mock.Mock()
-    ray._private.worker.global_worker.mode = ray.WORKER_MODE
-    ray._private.worker.global_worker.core_worker.resource_ids.return_value = {"GPU": [(1, 1.0)]}
+    worker = mock.Mock(mode=ray.WORKER_MODE)
+    worker.core_worker.resource_ids.return_value = {"GPU": [(1, 1.0)]}
     ray.get_gpu_ids.return_value = list(gpu_ids)
     ray.get_runtime_context().get_assigned_resources.return_value = {"CPU": cpus} if cpus else {}
+    modules = {"ray": ray, "ray._private": ray, "ray._private.worker": mock.Mock(global_worker=worker)}
     session, limit = mock.Mock(), mock.Mock()
     with (
-        mock.patch.dict(sys.modules, ray=ray),
+        mock.patch.dict(sys.modules, modules),
         mock.patch.dict(os.environ, clear=True),
         mock.patch.multiple(predictor, Session=session, limit_cpu_threads=limit, devices=lambda: list(devices)),
     ):

@@ -22,9 +22,9 @@ os.environ.update(
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from clserve.cluster.head import _trim_raylet_command
+from clserve.cluster.ray_internals import trim_raylet_command
 
-_trim_raylet_command()
+trim_raylet_command()
 
 
 class _BareNode(Node):

@@ -13,7 +13,7 @@ import psutil
 import ray
 
 from clserve import Pool
-from tests.cluster.scenarios.census import other_processes
+from tests.cluster.scenarios.census import other_processes, ray_process
 from tests.cluster.workload import CONV, assert_right, batches, wait_until
 
 
@@ -48,7 +48,7 @@ with Pool(1, "cpu") as second:
     os.kill(second.workers[0].pid, signal.SIGKILL)
     assert_works(second)
     assert dict(os.environ) == environment
-    folder = Path(ray._private.worker._global_node.temp_dir)
+    folder = Path(ray_process("head").cmdline()[-2])
     (stale,) = second.map(CONV, batches(1), refs=True)
     job = ray.get_runtime_context().get_job_id()
 assert not ray.is_initialized()

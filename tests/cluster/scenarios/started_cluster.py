@@ -21,9 +21,9 @@ SECOND_NODE = f"""
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from clserve.cluster.head import _trim_raylet_command
+from clserve.cluster.ray_internals import trim_raylet_command
 
-_trim_raylet_command()  # starts sooner without an agent
+trim_raylet_command()  # starts sooner without an agent
 settings = RayParams(gcs_address={ADDRESS!r}, node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0)
 Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
 """

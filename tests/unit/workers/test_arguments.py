@@ -24,6 +24,7 @@ from clserve import InputError, Pool
         ("gpus_per_worker", 0),
         ("gpus_per_worker", 2),
         ("start_timeout", float("nan")),
+        ("timeout", 0),
         ("max_retries", -1),
         ("metrics_port", 70000),
         ("metrics_host", None),
@@ -33,6 +34,15 @@ from clserve import InputError, Pool
 def test_a_bad_argument_is_named(name, value):
     with pytest.raises(InputError, match=name):
         Pool(**{name: value})
+
+
+def test_on_windows_a_pool_says_to_use_wsl_before_it_imports_what_only_unix_has():
+    code = (
+        "import sys, numpy, psutil, pydantic; sys.modules.update(dict.fromkeys(['fcntl', 'resource', 'ray']))\n"
+        "from clserve import Pool; sys.platform = 'win32'; Pool()"
+    )
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert said.splitlines()[-1].startswith("clserve.errors.Error: Pools and jobs do not run on Windows. Use WSL")
 
 
 def test_importing_the_pool_loads_neither_ray_nor_opencl():

@@ -1,0 +1,75 @@
+"""Tells a process that is working from one that is blocked or stopped. It runs on that process's node."""
+
+import contextlib
+import sys
+import time
+from typing import Literal
+
+import psutil
+
+Activity = Literal["busy", "idle", "stopped", "absent"]
+Target = int | str  # a process's id, or the name of the Ray task that it runs
+
+_SAMPLES = 5
+_SECONDS_BETWEEN_SAMPLES = 0.25
+_BUSY_CORES = 0.1  # Ray's own threads take about a tenth of this
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+_RUNNABLE = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+
+
+def sample_activity(target: Target) -> Activity:
+    """Takes a second. A process that waits for a core or for the disk is busy, however little time it gets."""
+    try:
+        process = _find(target)
+        family = [process, *process.children(recursive=True)]  # such as a linker
+        started, cpu_before = time.monotonic(), _cpu_seconds(family)
+        stopped, runnable = {process.status() in _STOPPED}, _runnable_threads(family)
+        for _ in range(_SAMPLES - 1):
+            time.sleep(_SECONDS_BETWEEN_SAMPLES)
+            stopped.add(process.status() in _STOPPED)
+            runnable &= _runnable_threads(family)
+    except psutil.NoSuchProcess:
+        return "absent"
+    cores = (_cpu_seconds(family) - cpu_before) / (time.monotonic() - started)
+    throttled = len(stopped) > 1
+    if runnable or throttled or cores > _BUSY_CORES:
+        return "busy"
+    return "stopped" if True in stopped else "idle"
+
+
+def kill_process(target: Target) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        _find(target).kill()
+
+
+def _find(target: Target) -> psutil.Process:
+    if isinstance(target, int):
+        return psutil.Process(target)
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            # Ray shows the running task's name in its worker's title.
+            if "".join((process := psutil.Process(pid)).cmdline()[:1]).strip() == f"ray::{target}":
+                return process
+    raise psutil.NoSuchProcess(0, target)
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
+
+
+def _runnable_threads(processes: list[psutil.Process]) -> set[int]:
+    if sys.platform != "linux":  # elsewhere a thread's id names no process
+        return set()
+    found = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            for thread in process.threads():
+                with contextlib.suppress(psutil.Error):
+                    if psutil.Process(thread.id).status() in _RUNNABLE:
+                        found.add(thread.id)
+    return found
