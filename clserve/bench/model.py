@@ -53,7 +53,11 @@ def bench_model(
         raise InputError(f"{path} is a layer spec, which has no input shape. Use Session.profile for it")
     session, effort = Session(choose_device(device, threads), precision), QUICK if quick else THOROUGH
     batch = _random_batch(model, batch_size, default_batch_size(session.device), size)
-    results = each(session.run(model, batch))
+    try:
+        results = each(session.run(model, batch))
+    except InputError:  # an embedding table may have one row, as RoBERTa's of token types does
+        batch = {name: x if is_float(x.dtype) else np.zeros_like(x) for name, x in batch.items()}
+        results = each(session.run(model, batch))
     sides = {OWN: Side(results[0], lambda: time_on_host(lambda: session.run(model, batch), effort))}
 
     errors, absent = {}, None

@@ -83,7 +83,7 @@ class Graph(NamedTuple):
     nodes: tuple[Node, ...]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    branches: tuple[bool, ...] = ()  # which way each of a model's conditions went for these shapes
+    conditions: tuple[Hashable, ...] = ()  # what a model's branches were chosen by, for these shapes
 
     def readers(self) -> Counter[Value]:
         """How many nodes read each value. Being an output counts as one more."""

@@ -31,7 +31,7 @@ def keeps_rows_apart(trace: Callable[[int], Graph]) -> bool:
     single = trace(1)
     if [y.shape for y in single.outputs] != [(1, *y.shape[1:]) for y in graphs[0].outputs]:
         return False  # as after a Squeeze without axes
-    if any(graph.branches != single.branches for graph in graphs):
+    if any(graph.conditions != single.conditions for graph in graphs):
         return False
     first, second = ([y.shape[1:] for y in graph.outputs] + list(map(_constants, graph.nodes)) for graph in graphs)
     return first == second

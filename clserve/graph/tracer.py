@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -20,11 +20,11 @@ INT64 = np.dtype(np.int64)
 class Tracer:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.branches: list[bool] = []
+        self.conditions: list[Hashable] = []
         self._layers: tuple[str, ...] = ()
 
     def graph(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
-        return Graph(tuple(self.nodes), tuple(inputs), tuple(outputs), tuple(self.branches))
+        return Graph(tuple(self.nodes), tuple(inputs), tuple(outputs), tuple(self.conditions))
 
     @contextlib.contextmanager
     def naming(self, *layers: str) -> Iterator[None]:

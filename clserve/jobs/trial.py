@@ -60,9 +60,10 @@ def try_model(spec: JobSpec, source: Source, decode: ImageDecoder | ArrayDecoder
 
 def takes_one_row(fitter: Fitter, form: Form, usual: Fit) -> bool:
     """A Squeeze without axes drops the batch axis of a batch of one."""
-    return _takes(fitter, form, 1) and all(
-        len(y.shape) == len(usual.outputs[name].shape) for name, y in fitter.fit(form, 1).outputs.items()
-    )
+    if not _takes(fitter, form, 1):
+        return False
+    shapes = ((y.shape, usual.outputs[name].shape) for name, y in fitter.fit(form, 1).outputs.items())
+    return all(len(single) == len(many) and single[:1] in ((1,), many[:1]) for single, many in shapes)
 
 
 def _takes(fitter: Fitter, form: Form, rows: int) -> bool:

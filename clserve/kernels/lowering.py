@@ -38,9 +38,7 @@ class Lowering:
     def lower(self, node: Node) -> None:
         self._builder.work = Work(node.layers, _flops(node))
         if not self._builder.target.doubles and _computes_in_doubles(node):
-            raise UnsupportedModel(
-                f"{node.layers[0]} needs float64 for an exact integer result, and this device has none. Use the CPU"
-            )
+            raise UnsupportedModel(f"{node.layers[0]} needs float64 to be exact, and this device has none. Use the CPU")
         if isinstance(node.primitive, p.BatchNorm):
             sums = convert(self._builder, self._tensor(node.inputs[0]), "NHWC")
             results = normalize_batch(self._builder, node.primitive.op, sums, self._stored(node))

@@ -8,6 +8,7 @@ from pydantic import Field, InstanceOf, PrivateAttr, SerializeAsAny, field_valid
 from clserve.errors import InputError
 from clserve.ops.base import Batch, Op, Specs
 from clserve.ops.limits import MAX_LAYERS, MAX_NESTING, MAX_RANK
+from clserve.ops.pad import Pad
 
 
 class Sequential(Op):
@@ -67,7 +68,8 @@ class Sequential(Op):
 
     @property
     def _takes_doubles(self) -> bool:
-        return self.layers[0]._takes_doubles
+        # A Pad passes them on as they are.
+        return next((layer._takes_doubles for layer in self._leaves() if not isinstance(layer, Pad)), False)
 
     @property
     def _returns_dict(self) -> bool:

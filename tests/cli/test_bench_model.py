@@ -44,3 +44,8 @@ def test_mistakes_are_named(clserve_command, model):
     assert clserve_command("bench", model, "--suite", "pad").exit_code == 2
     missing = clserve_command("bench", model + "x")
     assert (missing.exit_code, "cannot be read" in missing.stderr) == (1, True)
+
+
+def test_an_embedding_table_of_one_row_gets_indices_that_fit(clserve_command, tmp_path):
+    onnx.save(parse("(int64[N,L] i) => (float[] y) {y = Gather(table, i)}", table=(1, 4)), tmp_path / "m.onnx")
+    assert clserve_command("bench", str(tmp_path / "m.onnx"), *TINY).exit_code == 0

@@ -22,9 +22,10 @@ def job(run, tmp_path):
     return start
 
 
-@pytest.mark.parametrize("batch_size", [None, 1, 2])
-def test_a_squeeze_without_axes_meets_a_batch_of_one(job, out, batch_size):
-    assert job("N", "u = Unsqueeze(x, two) y = Squeeze(u)", batch_size=batch_size).failed == 0
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("last", ["Identity", "Flatten"])
+def test_a_squeeze_without_axes_meets_a_batch_of_one(job, out, last, batch_size):
+    assert job("N", f"u = Unsqueeze(x, two) s = Squeeze(u) y = {last}(s)", batch_size=batch_size).failed == 0
     assert_results(results(out, "y"), dict(enumerate(X)))
 
 

@@ -9,7 +9,7 @@ from clserve import UnsupportedModel
 from tests.device.rig import assert_matches, session
 from tests.models.text import check, parse
 
-NUMBERS = {"zero": [0], "one": [1], "two": [2], "yes": np.True_}
+NUMBERS = {"zero": [0], "one": [1], "two": [2], "thousands": [5000], "yes": np.True_}
 
 
 def branch(condition, then, otherwise, result="y"):
@@ -58,8 +58,9 @@ def test_a_branch_may_keep_its_weights_in_an_external_file(tmp_path):
     assert session().run(clserve.load(tmp_path / "m.onnx"), np.ones((1, 3, 1))).tolist() == [[[6]] * 3]
 
 
-def test_a_branch_on_the_batch_size_mixes_rows():
-    body = f"many = Greater(rows, two) {branch('many', 'r = Neg(x)', 'r = Abs(x)')}"
+@pytest.mark.parametrize("limit", ["two", "thousands"])
+def test_a_branch_on_the_batch_size_mixes_rows(limit):
+    body = f"many = Greater(rows, {limit}) {branch('many', 'r = Neg(x)', 'r = Abs(x)')}"
     assert not clserve.load(model_of(body)).rows_independent
 
 

@@ -38,8 +38,9 @@ def test_a_mean_of_equal_numbers_is_that_number():
     np.testing.assert_array_equal(session().run(ops.GlobalAvgPool(), x), x[:, :, :1, :1])
 
 
-def test_a_division_that_is_rounded_is_not_folded_into_a_dense_layer():
-    body = "m = MatMul(x, w) q = Div(m, k) y = Floor(q)"
+@pytest.mark.parametrize("between", ["Identity", "Relu"])
+def test_a_division_that_is_rounded_is_not_folded_into_a_dense_layer(between):
+    body = f"m = MatMul(x, w) q = Div(m, k) r = {between}(q) y = Floor(r)"
     model = clserve.load(parse(f"(float[N,1] x) => (float[] y) {{{body}}}", w=np.float32([[41]]), k=41.0))
     x = np.arange(1, 257, dtype=np.float32)[:, None]
     np.testing.assert_array_equal(session().run(model, x), x)
@@ -79,6 +80,9 @@ def test_integers_come_back_exactly_from_float64(body, style):
     ("signature", "body", "x", "right"),
     [
         ("double", "f = Floor(x) y = Cast<to=7>(f)", np.float64([123456789.5]), [123456789]),
+        ("double", "y = Floor(x)", np.float64([1 - 1e-11]), [0]),
+        ("double", "y = Mod<fmod=1>(x, big)", np.float64([1_700_000_001 - 7e8]), [1]),
+        ("int32", "t = Add(two, two) y = Pow(x, t)", np.int32([201]), [201**4]),
         ("double", "y = Greater(x, big)", np.float64([1e9, 1e9 + 1]), [False, True]),
         ("float", "d = Cast<to=11>(x) m = Mul(d, big) y = Cast<to=7>(m)", np.float32([1.25 + 2**-20]), [1250000953]),
         ("int64", "d = Cast<to=11>(x) s = Sub(d, big) y = Cast<to=1>(s)", np.int64([10**9 + 1]), [1]),
@@ -102,6 +106,12 @@ def test_no_operator_passes_an_integer_through_float32(signature, body, x, right
     numbers = {"big": np.float64([1e9]), "table": np.float64([0, 2**40 + 1]), "twice": np.float32([2]), "zero": [0]}
     proto = parse(f"({signature}[N] x) => (int64[] y) {{{body}}}", two=2.0, root=0.5, **numbers)
     np.testing.assert_array_equal(session().run(clserve.load(proto), x), right)
+
+
+def test_doubles_reach_a_model_through_a_pad():
+    model = clserve.load(parse("(double[N] x) => (int64[] y) {y = Cast<to=7>(x)}"))
+    op = ops.Sequential(ops.Pad(pads=[(1, 0)]), model)
+    assert session().run(op, np.float64([2**40 + 1])).tolist() == [0, 2**40 + 1]
 
 
 def test_integers_that_would_pass_through_a_float32_kernel_are_refused():

@@ -1,6 +1,6 @@
 """Lays the branches of each If into the list of nodes, so that they are checked and folded like any others."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx import GraphProto, NodeProto, helper, numpy_helper
@@ -8,12 +8,25 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 from clserve.errors import InputError
 from clserve.graph.onnx.node import Guard, OnnxNode
 
+_COMPARISONS = "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
 _BRANCHES = {"then_branch": True, "else_branch": False}
 
 
 def flatten(graph: GraphProto, opset: int, weights: dict[str, np.ndarray]) -> list[OnnxNode]:
     """An If then reads its condition and the results of both branches. Their initializers are added to `weights`."""
     return list(_nodes(graph, opset, weights, {}, ()))
+
+
+def deciding_comparisons(nodes: Sequence[OnnxNode]) -> set[OnnxNode]:
+    """Those that a condition is made from."""
+    needed, found = set[str](), set[OnnxNode]()
+    for node in reversed(nodes):
+        if node.kind == "If":
+            needed.add(node.inputs[0])
+        if not needed.isdisjoint(node.outputs) and node.kind not in ("Shape", "Size"):
+            needed.update(filter(None, node.inputs))
+            found.update([node] * (node.kind in _COMPARISONS))
+    return found
 
 
 def _nodes(

@@ -1,7 +1,7 @@
 """Which of a model's float64 tensors really are float64 on the device. The others are computed as float32.
 
-They are those that hold 32-bit or 64-bit integers, those that an integer or a comparison depends on, and what is
-computed from either.
+They are those that hold 32-bit or 64-bit integers, those that an integer, a rounding or a comparison depends on, and
+what is computed from either.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from clserve.graph.tracer import Tracer
 from clserve.ops.spec import FLOAT32, FLOAT64
 
 _DISCRETE = "ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual"
+_ROUNDINGS = "Ceil", "Floor", "Mod", "Round"
 _MIXED_TYPES = "CastLike", "If"  # a float32 beside a double is no double here
 
 
@@ -30,7 +31,7 @@ def mark_exact(nodes: Sequence[OnnxNode]) -> set[str]:
         else:
             node.feeds_wide_integer = not feeding.isdisjoint(node.outputs)
         passes_on = not exact.isdisjoint(node.outputs) and not OPERATORS[node.kind].float32_only
-        node.is_exact = is_discrete or passes_on or node.kind == "CastLike"  # whose result may be an integer
+        node.is_exact = is_discrete or passes_on or node.kind in (*_ROUNDINGS, "CastLike")  # which may give integers
         exact.update(node.inputs * node.is_exact)
         feeding.update(node.inputs * node.feeds_wide_integer)
     return exact

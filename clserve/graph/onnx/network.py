@@ -10,7 +10,7 @@ from onnx import ModelProto, ValueInfoProto, defs
 from clserve.errors import InputError, UnsupportedModel
 from clserve.graph.graph import Value, constant
 from clserve.graph.onnx import doubles, host
-from clserve.graph.onnx.branches import flatten
+from clserve.graph.onnx.branches import deciding_comparisons, flatten
 from clserve.graph.onnx.dtypes import dtype_of
 from clserve.graph.onnx.node import FIRST_OPSET, OnnxNode, known, standard_opset, version_of
 from clserve.graph.onnx.operators import OPERATORS
@@ -43,6 +43,7 @@ class Network:
         self._exact = doubles.mark_exact(self._nodes)
         self.inputs = [port for entry in declared if (port := self._port(entry, entry.name in parameters))]
         self._on_host = self._find_host_nodes(parameters)
+        self._deciding = deciding_comparisons(self._nodes)
         self._check_operators(opset)
         if self._faults:
             listed = "".join(f"\n- {fault}: {', '.join(places)}" for fault, places in self._faults.items())
@@ -65,6 +66,8 @@ class Network:
             return [doubles.narrowed(tracer, values[name]) for name in self.outputs]
 
     def _trace_node(self, tracer: Tracer, node: OnnxNode, inputs: list[Value | None]) -> Sequence[Value]:
+        if node in self._deciding:  # if these change with the batch size, some size takes the other branch
+            tracer.conditions += [x.key for x in inputs if x]
         is_known = node in self._on_host and all(x is None or x.data is not None for x in inputs)
         if is_known and node.kind not in (*_MEASURES, "If") and not self._is_large_repeat(node, inputs):
             return host.evaluate(node, inputs)

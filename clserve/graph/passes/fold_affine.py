@@ -16,7 +16,10 @@ from clserve.ops.spec import is_float
 
 
 def fold_affine(graph: Graph) -> Graph:
-    rounded = {x for node in graph.nodes if _rounds(node) for x in node.inputs}
+    rounded = set[Value]()
+    for node in reversed(graph.nodes):
+        if _rounds(node) or (node.output in rounded and not isinstance(node.primitive, Convolve)):
+            rounded.update(node.inputs)
     return absorb_readers(graph, functools.partial(_folded, rounded))
 
 

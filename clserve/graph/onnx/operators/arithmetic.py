@@ -113,6 +113,8 @@ def power(t: Tracer, node: OnnxNode, x: Value, exponent: Value) -> Value:
         return functools.reduce(functools.partial(t.apply, "multiply"), [x] * int(number))
     if number == 0.5:
         return t.cast(t.apply("sqrt", x if is_float(x.dtype) else t.cast(x, float_for(x.dtype))), x.dtype)
+    if not is_float(x.dtype) and number is not None and float(number).is_integer() and abs(number) < 2**31:
+        return t.apply("whole_power", x, constant(int(number)))
     if not is_float(x.dtype):
         return t.cast(t.apply("nudge", t.apply("power", t.cast(x, FLOAT64), t.cast(exponent, FLOAT64))), x.dtype)
     return t.apply("power", x, t.cast(exponent, x.dtype if is_float(exponent.dtype) else FLOAT32))

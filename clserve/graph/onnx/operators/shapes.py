@@ -22,7 +22,7 @@ def identity(t: Tracer, node: OnnxNode, x: Value) -> Value:
 @operator("If", static=(0,), moves_only=True)
 def choose_branch(t: Tracer, node: OnnxNode, condition: Value, *results: Value | None) -> list[Value]:
     """As `branches.flatten` leaves it. The branch that is not taken has no results."""
-    t.branches.append(taken := bool(known(condition).item()))
+    t.conditions.append(taken := bool(known(condition).item()))
     return [y for y in (results[: len(node.outputs)] if taken else results[len(node.outputs) :]) if y]
 
 
