@@ -70,7 +70,7 @@ def make_plan(spec: JobSpec, model: Loaded, source: Source) -> Plan:
     columns = _columns(spec, fit, fitter)
     pictures = Pictures(spec.images, *spec.image_range, fitter.layout == "NHWC") if spec.images else None
     signature = _signature(fit, rows, columns, pictures)
-    min_rows = 1 if fixed_rows or takes_one_row(fitter, form, fit) else 2
+    min_rows = 1 if fixed_rows or takes_one_row(fitter, form, signature) else 2
     batch_size = _batch_size(spec, source, max(fit.input_bytes, fit.result_bytes) // rows, fixed_rows)
     share = fit.input_bytes / max(fit.input_bytes, fit.result_bytes, 1)
     most_bytes = max(int(_READ_BYTES * share), 2 * batch_size * fit.input_bytes // rows)

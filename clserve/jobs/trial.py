@@ -10,7 +10,8 @@ import numpy as np
 
 from clserve.errors import Error, InputError
 from clserve.jobs.decoding import MODES, ArrayDecoder, ImageDecoder
-from clserve.jobs.fitting import Fit, Fitter
+from clserve.jobs.fitting import Fitter
+from clserve.jobs.output.columns import Signature
 from clserve.jobs.places import reason
 from clserve.jobs.places.outages import Outage
 from clserve.jobs.reading import Form, form_of
@@ -58,12 +59,14 @@ def try_model(spec: JobSpec, source: Source, decode: ImageDecoder | ArrayDecoder
     return Trial(fitter, sample, form, misfits[0], None)  # which the output's columns refuse, with the shape
 
 
-def takes_one_row(fitter: Fitter, form: Form, usual: Fit) -> bool:
+def takes_one_row(fitter: Fitter, form: Form, signature: Signature) -> bool:
     """A Squeeze without axes drops the batch axis of a batch of one."""
     if not _takes(fitter, form, 1):
         return False
-    shapes = ((y.shape, usual.outputs[name].shape) for name, y in fitter.fit(form, 1).outputs.items())
-    return all(len(single) == len(many) and single[:1] in ((1,), many[:1]) for single, many in shapes)
+    single = fitter.fit(form, 1).outputs
+    return all(
+        single[name].shape[:1] == (1,) and len(single[name].shape) == 1 + axes for name, (_, axes) in signature.items()
+    )
 
 
 def _takes(fitter: Fitter, form: Form, rows: int) -> bool:
