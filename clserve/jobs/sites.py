@@ -17,6 +17,7 @@ from clserve.cluster.ray_internals import object_location
 from clserve.cluster.survey import live_nodes, local_store_bytes
 from clserve.jobs import tasks
 from clserve.jobs.places import Place
+from clserve.jobs.places.outages import is_transient
 from clserve.jobs.running_tasks import RunningTasks
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,8 @@ class Sites:
             return
         for node in [node for node, answer in self._asked.items() if answer.done()]:
             answer = self._asked.pop(node)
+            if is_transient(getattr(answer.exception(), "cause", None)):
+                continue  # a storage outage says nothing of the node, so the next refresh asks again
             self._sees[node] = answer.exception() is None and answer.result()
             if not self._sees[node] and node in self._live:
                 address = self._live[node]["NodeManagerAddress"]
