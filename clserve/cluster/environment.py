@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Mapping
+
+_lock = threading.RLock()  # or a second thread would take the first one's changes for the values to restore
 
 
 @contextlib.contextmanager
@@ -14,12 +17,13 @@ def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
             else:
                 os.environ[name] = value
 
-    before = {name: os.environ.get(name) for name in changes}
-    apply(changes)
-    try:
-        yield
-    finally:
-        apply(before)
+    with _lock:
+        before = {name: os.environ.get(name) for name in changes}
+        apply(changes)
+        try:
+            yield
+        finally:
+            apply(before)
 
 
 def outliving_the_raylet() -> dict[str, str]:
@@ -30,6 +34,8 @@ def outliving_the_raylet() -> dict[str, str]:
     return {"RAY_RAYLET_PID": os.environ.get("RAY_RAYLET_PID", str(os.getpid()))}
 
 
-def importing_ray() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def importing_ray() -> Iterator[None]:
     """Also removes the variable that Ray's import leaves in the environment."""
-    return environment({"RAY_CLIENT_MODE": os.environ.get("RAY_CLIENT_MODE"), **outliving_the_raylet()})
+    with _lock, environment({"RAY_CLIENT_MODE": os.environ.get("RAY_CLIENT_MODE"), **outliving_the_raylet()}):
+        yield

@@ -10,6 +10,7 @@ It runs as a script, on the standard library alone. A thread would not do, since
 import contextlib
 import os
 import selectors
+import signal
 import socket
 import sys
 from collections.abc import Iterator
@@ -66,4 +67,7 @@ def _ready(driver_pid: int, *sockets: socket.socket, events: int = selectors.EVE
 
 
 if __name__ == "__main__":
+    # systemd and Slurm signal all of a job's processes at once, and the driver may handle that and go on.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], int(sys.argv[3]))

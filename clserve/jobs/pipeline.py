@@ -221,7 +221,12 @@ class Pipeline:
         if self._stopping.is_set():
             return
         if error := answer.exception():
-            self._lost(lot, "the process that read it died", error)
+            why = (
+                f"reading it was given up: {error}"
+                if isinstance(error, TimeoutError)
+                else "the process that read it died"
+            )
+            self._lost(lot, why, error)
             return
         reading, job = answer.result(), self._job
         job.tally.seconds.update(reading=reading.read_seconds, decoding=reading.decode_seconds)
@@ -273,11 +278,7 @@ class Pipeline:
         unproven = not (job.tally.succeeded if alone else job.tally.computed)
         if isinstance(cause, DeviceError) and unproven and lot.losses:
             raise cause
-        if not isinstance(cause, TimeoutError) or job.tally.computed > lot.computed_at_loss:
-            self._lost(lot, f"it could not be computed: {reason(cause)}", cause)
-        elif not job.backlog.retry(lot, job.tally.computed):  # nothing else finishes, so it may well be sound
-            example = job.source.ids[int(lot.inputs[0])].as_py()
-            raise Error(f"stopped, since no batch finishes in time. For {example!r}: {reason(cause)}") from cause
+        self._lost(lot, f"it could not be computed: {reason(cause)}", cause)
 
     def _may_try(self, stage: str) -> bool:
         return self._stopping.is_set() or not self._backoff[stage].seconds_left
@@ -314,7 +315,8 @@ class Pipeline:
             self._held_bytes -= pile.nbytes
             self._job.tally.computed -= pile.rows
             for lot in reversed(lots):
-                self._lost(lot, f"its result could not be written: {reason(getattr(error, 'cause', error))}", error)
+                why = f"its result could not be written: {reason(getattr(error, 'cause', error))}"
+                self._lost(lot, why, error, may_hang=False)
         elif not isinstance(outcome := answer.result(), OSError):
             self._held_bytes -= pile.nbytes
             self._backoff["write"].succeeded()
@@ -339,10 +341,16 @@ class Pipeline:
             self._job.tally.written += len(lot.inputs)
             self._job.failures.clear(lot.inputs)
 
-    def _lost(self, lot: Lot, why: str, error: BaseException) -> None:
+    def _lost(self, lot: Lot, why: str, error: BaseException, *, may_hang: bool = True) -> None:
+        """A timeout is an input's fault only in a stage that an input `may_hang`, and only while others finish."""
+        job = self._job
         logger.debug("Lost %d inputs, since %s.", len(lot.inputs), why, exc_info=error)
-        if not self._job.backlog.retry(lot, self._job.tally.computed):
-            self._fail(lot, why)
+        if job.backlog.retry(lot, job.tally.computed):
+            return
+        if isinstance(error, TimeoutError) and not (may_hang and job.tally.computed > lot.computed_at_loss):
+            example = job.source.ids[int(lot.inputs[0])].as_py()
+            raise Error(f"stopped, since no batch finishes in time. For {example!r}, {why}") from error
+        self._fail(lot, why)
 
     def _fail(self, lot: Lot, why: str) -> None:
         for number in lot.inputs.tolist():

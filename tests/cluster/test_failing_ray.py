@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     "cases",
     [
-        ["raylet killed", "raylet terminated", "agent killed"],
+        ["raylet killed", "raylet terminated", "agent killed", "everything terminated"],
         ["GCS stopped", "GCS killed", "GCS terminated"],
         ["head killed", "head stopped", "folder full"],
     ],

@@ -97,9 +97,11 @@ def test_a_model_over_the_weight_budget_keeps_a_plan_for_each_shape():
     own, op, other = Session(DEVICE), ops.Conv(weight=WEIGHT), ops.Conv(weight=-WEIGHT)
     planner = own._engine._planner
     planner._weight_bytes = 100
+    own.run(other, X)  # on a GPU, the first call also plans a check of the tensor cores
+    before = planner._made
     for rows in [11, 5] * 3:
         own.run(op, X[:rows])
-    assert planner._made == 2
+    assert planner._made == before + 2
     one_model = own._engine._memory.constant_bytes
     own.run(other, X)
     assert own._engine._memory.constant_bytes <= one_model

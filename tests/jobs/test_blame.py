@@ -93,6 +93,19 @@ def test_workers_that_always_time_out_stop_the_job_and_blame_no_input(run, table
     assert failures(out) == {}
 
 
+@pytest.mark.parametrize("stage", ["read", "write"])
+def test_tasks_that_always_hang_stop_the_job_and_blame_no_input(run, table, out, monkeypatch, stage):
+    def hang(sites, node, *_, **__):
+        sites._busy[node] += 1
+        future = failed(TimeoutError("it had not finished"), wrapped=False)
+        return (future, [None]) if stage == "read" else future
+
+    monkeypatch.setattr(Sites, stage, hang)
+    with pytest.raises(Error, match=r"no batch finishes in time.*had not finished"):
+        run(COPY, table, batch_size=16)
+    assert failures(out) == {}
+
+
 def test_batches_that_timed_out_are_run_again(run, table, out, fail_batches):
     sizes = fail_batches(lambda _: len(sizes) <= 3 and TimeoutError("its worker stopped answering"))
     assert run(COPY, table, batch_size=32).failed == 0

@@ -49,6 +49,18 @@ def signalled(name, number, cause):
         assert_fails(pool, cause, lambda: ray_process(name).send_signal(number))
 
 
+def everything_terminated():
+    """As by systemd, for a driver that handles the signal."""
+
+    def terminate():
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.terminate()
+
+    with Pool(1, "cpu", max_retries=0) as pool:
+        assert_fails(pool, "The private Ray failed", terminate)
+
+
 def head_killed_above_a_frozen_worker():
     with Pool(1, "cpu") as pool:
         assert_works(pool)
@@ -102,6 +114,7 @@ CASES = {
     "raylet terminated": lambda: signalled("raylet", signal.SIGTERM, "its raylet"),
     "agent killed": lambda: signalled("ray::RuntimeEnvAgent", signal.SIGKILL, "its raylet"),
     "GCS terminated": lambda: signalled("gcs_server", signal.SIGTERM, "its GCS"),
+    "everything terminated": everything_terminated,
     "GCS stopped": gcs_stopped_while_pools_start_and_close,
     "GCS killed": gcs_killed_under_two_idle_pools,
     "head killed": head_killed_above_a_frozen_worker,
