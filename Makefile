@@ -25,7 +25,7 @@ test: lint
 	$(PYTEST) $(PYTEST_ARGS)
 
 quick: .venv-test/installed
-	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+	$(PYTEST) -m "not full" $(PYTEST_ARGS)
 
 lint: .venv-test/installed
 	$(TOOLS)/ruff check .

@@ -16,13 +16,13 @@ settings.load_profile("seeded")
 # These take about a minute or more. They start first, so that no process is left to finish one alone.
 LONG_FILES = (
     "tests/deploy/test_submitting.py",
-    "tests/device/test_convolution.py",
+    "tests/kernels/test_convolution.py",
     "tests/packaging/test_install.py",
-    "tests/models/test_standard.py",
+    "tests/graph/test_standard.py",
     "tests/cluster/test_which_ray.py",
     "tests/cluster/test_failing_ray.py",
     "tests/cluster/test_oldest_ray.py",
-    "tests/device/test_pooling.py",
+    "tests/kernels/test_pooling.py",
     "tests/cluster/test_clusters.py",
 )
 
@@ -36,7 +36,7 @@ def has_gpu():
 
 def pytest_collection_modifyitems(items):
     """The long files, then the others that have a slow test, then the quick ones."""
-    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    slow = {item.path for item in items if item.get_closest_marker("full")}
 
     def turn(item):
         file = item.nodeid.partition("::")[0]

@@ -10,7 +10,7 @@ import torch
 from benchmarks.headline.turns import print_table
 from clserve import Session
 from clserve.ops import Op
-from clserve.runtime.tuner import choices_of
+from clserve.runtime.tuning.tuner import choices_of
 
 _CONVOLUTIONS = ("simd", "tensor_core", "tiled", "depthwise")
 

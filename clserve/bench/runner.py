@@ -18,7 +18,7 @@ from clserve.kernels.target import Precision
 from clserve.ops import Deconv, Op
 from clserve.ops.convolution import Convolution
 from clserve.ops.spec import FLOAT16, FLOAT32, Layout, Spec
-from clserve.runtime.capacity import check_host_memory
+from clserve.runtime.device.capacity import check_host_memory
 from clserve.runtime.devices import Device, devices, limit_cpu_threads, matching_devices
 from clserve.runtime.session import Session
 

@@ -12,7 +12,7 @@ from clserve.cli.bench import Layout, Precision
 from clserve.cli.output import JsonFlag, print_json, print_table
 
 if TYPE_CHECKING:
-    from clserve.runtime.tuner import Tuning
+    from clserve.runtime.tuning.tuner import Tuning
 
 _USUAL_ROWS = 32  # what `clserve run` takes for photos of 224x224
 
@@ -34,9 +34,9 @@ def tune(
     if (model is None) != forget:
         raise typer.BadParameter("give either MODEL or --forget")
     from clserve.bench.model import example_batch
-    from clserve.runtime import tuner
     from clserve.runtime.session import Session
-    from clserve.runtime.tuned import update_tuned
+    from clserve.runtime.tuning import tuner
+    from clserve.runtime.tuning.store import update_tuned
     from clserve.specs.files import load
 
     op = load(model, model_layout.value) if model else None

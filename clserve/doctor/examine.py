@@ -6,9 +6,10 @@ from clserve.doctor.finding import Finding
 from clserve.doctor.gpus import check_gpus
 from clserve.doctor.prober import Answer, Prober
 from clserve.doctor.storage import check_cache, check_shared_memory
-from clserve.runtime.devices import NO_DRIVER_ADVICE, Device, is_simulator
-from clserve.runtime.icd import icd_files
-from clserve.runtime.linker import LINKER_ADVICE, LinkerError
+from clserve.runtime.device.description import is_simulator
+from clserve.runtime.device.icd import icd_files
+from clserve.runtime.devices import NO_DRIVER_ADVICE, Device
+from clserve.runtime.pocl.linker import LINKER_ADVICE, LinkerError
 
 
 def examine(timeout: float) -> Iterator[Finding]:

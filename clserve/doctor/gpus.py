@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clserve.doctor.finding import Finding
+from clserve.runtime.device.icd import icd_files
 from clserve.runtime.devices import Device
-from clserve.runtime.icd import icd_files
 
 _DISPLAY_OR_ACCELERATOR = ("0x03", "0x12")  # PCI classes
 

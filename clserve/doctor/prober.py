@@ -11,7 +11,7 @@ from typing import Any
 
 from clserve.doctor.probe import ANSWER_PREFIX
 from clserve.errors import DeviceError
-from clserve.runtime.folders import make_scratch_folder
+from clserve.runtime.build.folders import make_scratch_folder
 
 _LAST_LINES = 4
 _DYING_SECONDS = 5  # a process that is stuck in a driver may never die

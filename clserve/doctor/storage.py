@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from clserve.doctor.finding import Finding
-from clserve.runtime.folders import programs_folder
+from clserve.runtime.build.folders import programs_folder
 
 _LARGE_PROGRAM_BYTES = 1 << 20
 # Ray's object store takes this share of the memory. Up to this size it moves to the disk rather than shrink.

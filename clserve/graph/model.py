@@ -11,7 +11,7 @@ from pydantic import Field, PlainValidator, PrivateAttr, model_validator
 from clserve.errors import InputError
 from clserve.graph.graph import Graph, Value, Values, identity, values_of
 from clserve.graph.row_independence import keeps_rows_apart
-from clserve.graph.signature import Port
+from clserve.graph.signature import InputSpec
 from clserve.graph.stacking import stack
 from clserve.graph.tracer import Tracer
 from clserve.ops import Op
@@ -53,7 +53,7 @@ class Model(Op):
         return [("name", self.name), ("inputs", self._ports), ("outputs", self._network.outputs)]
 
     @property
-    def _ports(self) -> list[Port]:
+    def _ports(self) -> list[InputSpec]:
         return list(self._network.inputs)
 
     @property
@@ -89,12 +89,7 @@ class Model(Op):
         outputs = [turn(y, (0, 3, 1, 2)) for y in self._trace_any_batch(tracer, inputs)]
         return dict(zip(self._network.outputs, outputs, strict=True)) if self._returns_dict else outputs[0]
 
-    def _with_row_axis(self, outputs: Sequence[str]) -> Self:
-        from clserve.graph.onnx.editing import with_first_axis
-
-        return self.model_copy(update={"structure": with_first_axis(self.structure, outputs)})
-
-    def _paired(self, x: Any) -> list[tuple[Port, Any]]:
+    def _paired(self, x: Any) -> list[tuple[InputSpec, Any]]:
         return list(zip(self._ports, each(x), strict=True))
 
     def _turned(self, tracer: Tracer, x: Value, order: tuple[int, ...]) -> Value:
@@ -162,3 +157,18 @@ class Model(Op):
             (results,) = evaluate_model(self.structure, self.weights, [arrays])
         results = [as_nchw(result, self.layout) for result in results]
         return dict(zip(self._network.outputs, results, strict=True)) if self._returns_dict else results[0]
+
+
+def model_inputs(model: Model) -> list[InputSpec]:
+    return model._ports
+
+
+def model_outputs(model: Model) -> list[str]:
+    return list(model._network.outputs)
+
+
+def with_row_axis(model: Model, outputs: Sequence[str]) -> Model:
+    """The model with a first axis of size 1 put in front of each of these outputs."""
+    from clserve.graph.onnx.editing import with_first_axis
+
+    return model.model_copy(update={"structure": with_first_axis(model.structure, outputs)})

@@ -10,7 +10,7 @@ from clserve.graph.tracer import Tracer
 from clserve.ops.spec import Spec, float_result, is_float
 
 
-class Port(NamedTuple):
+class InputSpec(NamedTuple):
     name: str
     dtype: np.dtype
     sizes: tuple[int | None, ...] | None  # None is free, or an unknown rank

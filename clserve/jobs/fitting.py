@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clserve.errors import InputError
-from clserve.graph.model import Model
+from clserve.graph.model import Model, with_row_axis
 from clserve.jobs.decoding import RowShape
 from clserve.jobs.model import leaves, output_name
 from clserve.jobs.reading import Form
@@ -61,7 +61,7 @@ class Fitter:
         *others, last = leaves(self.op)
         if not outputs or not isinstance(last, Model):
             return self
-        last = last._with_row_axis(outputs)
+        last = with_row_axis(last, outputs)
         return Fitter(self._spec, Sequential(*others, last, name=self.op.label) if others else last, self._images)
 
     def _fit(self, form: Form, rows: int) -> Fit:

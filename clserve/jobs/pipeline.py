@@ -30,8 +30,8 @@ from clserve.jobs.reading import Group, Reading
 from clserve.jobs.sites import Sites, node_of
 from clserve.jobs.sources.access import guarded
 from clserve.jobs.sources.source import Portion, Prefetched
-from clserve.workers.member import DEPTHS
-from clserve.workers.pool import Pool
+from clserve.workers.pool import Pool, submit_for_ref
+from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT
 
 logger = logging.getLogger(__name__)
 
@@ -155,7 +155,11 @@ class Pipeline:
 
     @property
     def _workers_depth(self) -> int:
-        return sum(DEPTHS[worker.device.kind] for worker in self._pool.workers) if hasattr(self, "_pool") else 0
+        return (
+            sum(MAX_BATCHES_IN_FLIGHT[worker.device.kind] for worker in self._pool.workers)
+            if hasattr(self, "_pool")
+            else 0
+        )
 
     @property
     def _has_unread(self) -> bool:
@@ -250,7 +254,7 @@ class Pipeline:
             return
         ledger = np.empty(len(lot.inputs), LEDGER)
         ledger["stamp"], ledger["checksum"] = job.source.stamps[lot.inputs], group.checksums
-        answer = self._pool._service.submit(fit.op, batch, job.plan.fitter.layout, None, refs=True)
+        answer = submit_for_ref(self._pool, fit.op, batch, job.plan.fitter.layout)
         finished = Finished(lot, ledger, None, fit.result_bytes)
         nbytes = fit.input_bytes + fit.result_bytes + lot.prefetched_bytes
         self._follow("compute", answer, partial(self._was_computed, finished), nbytes)

@@ -1,7 +1,7 @@
 """What every op can say about itself."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
@@ -52,6 +52,9 @@ class Op(Frozen):
         if isinstance(result, dict):
             return {name: from_nchw(value, layout) for name, value in result.items()}
         return from_nchw(result, layout)
+
+    def _leaves(self) -> Iterator["Op"]:
+        yield self
 
     def _keeps_rows_apart(self, rank: int) -> bool:
         return True

@@ -48,7 +48,7 @@ class Sequential(Op):
 
     def _leaves(self) -> Iterator[Op]:
         for layer in self.layers:
-            yield from layer._leaves() if isinstance(layer, Sequential) else (layer,)
+            yield from layer._leaves()
 
     def _keeps_rows_apart(self, rank: int) -> bool:
         ranks = {rank}

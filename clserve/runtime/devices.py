@@ -3,10 +3,10 @@
 import numbers
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 from clserve.errors import DeviceError, InputError
+from clserve.runtime.device.description import Device as Device
+from clserve.runtime.device.description import is_simulator
 
 NO_DRIVER_ADVICE = (
     "Install your GPU's OpenCL driver, or PoCL for the CPU: `pip install pocl-binary-distribution` on "
@@ -19,27 +19,9 @@ NO_GPU_ADVICE = (
 )
 
 
-@dataclass(frozen=True)
-class Device:
-    """One OpenCL device. `index` selects it on this machine."""
-
-    index: int
-    name: str
-    kind: Literal["cpu", "gpu"]
-    vendor: str
-    platform: str
-    driver: str
-    compute_units: int
-    memory_bytes: int
-    address: str | None  # a UUID or PCI address, which tells GPUs of one model apart
-
-    def __str__(self) -> str:
-        return self.name
-
-
 def devices() -> list[Device]:
     """This machine's usable devices, best first."""
-    from clserve.runtime.discovery import discover
+    from clserve.runtime.device.discovery import discover
 
     return list(discover())
 
@@ -77,7 +59,3 @@ def limit_cpu_threads(threads: int) -> None:
     """Caps the threads of the CPU device. It has effect only before OpenCL is first loaded."""
     for name in ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"):  # before and since PoCL 4
         os.environ[name] = str(threads)
-
-
-def is_simulator(device: Device) -> bool:
-    return "oclgrind" in device.platform.casefold()

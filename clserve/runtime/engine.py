@@ -19,25 +19,25 @@ from clserve.ops import Op
 from clserve.ops.base import each, require_op
 from clserve.ops.batches import Batch, as_batch, check_layout
 from clserve.ops.spec import Layout, Spec
-from clserve.runtime.buffers import BufferPool, DeviceMemory
+from clserve.runtime.build.programs import BuildError, Programs, Source
+from clserve.runtime.device.discovery import opencl_device
+from clserve.runtime.device.first_use_check import tensor_core_fault
+from clserve.runtime.device.opencl import cl, open_context, refuse_forked_child
+from clserve.runtime.device.traits import target_of
 from clserve.runtime.devices import Device
-from clserve.runtime.discovery import opencl_device
-from clserve.runtime.host_arrays import HostArrays
-from clserve.runtime.opencl import cl, open_context, refuse_forked_child
+from clserve.runtime.memory.buffers import BufferPool, DeviceMemory
+from clserve.runtime.memory.host_arrays import HostArrays
+from clserve.runtime.memory.transfers import Lane, SharedLane, StagedLane
 from clserve.runtime.plan import Plan
 from clserve.runtime.planner import Planner, Rows, Schedule
 from clserve.runtime.profile import Profile
-from clserve.runtime.programs import BuildError, Programs, Source
-from clserve.runtime.traits import target_of
-from clserve.runtime.transfers import Lane, SharedLane, StagedLane
 from clserve.runtime.turns import Turns
-from clserve.runtime.vendor_check import tensor_core_fault
 
 _LANES = 3  # one call each in upload, compute and download
 _PROFILED_RUNS = 6  # the first is a warm-up
 
 
-class Call(NamedTuple):
+class PreparedCall(NamedTuple):
     """A batch that has been checked, and everything compiled for it."""
 
     inputs: list[np.ndarray]  # those that go to the device
@@ -87,26 +87,30 @@ class Engine:
     def target(self, target: Target) -> None:
         self._planner.target = target
 
-    def prepare(self, op: Op, batch: object, layout: Layout = "NCHW") -> Call:
+    def prepare(self, op: Op, batch: object, layout: Layout = "NCHW") -> PreparedCall:
         refuse_forked_child()
         op = require_op(op)
         arrays = as_batch(op, batch)
         check_layout(layout)
         schedule = self._planner.cached(op, arrays, layout)  # a warm call does not wait for another's compiling
         if schedule and (self._vendor_path_checked or not schedule.uses_tensor_cores):
-            return Call(_device_inputs(op, arrays), layout, schedule, 0.0, Counter({"memory": schedule.program_count}))
+            return PreparedCall(
+                _device_inputs(op, arrays), layout, schedule, 0.0, Counter({"memory": schedule.program_count})
+            )
         with self._planning, self._translated_errors():
             if self._planner.target.tensor_cores:
                 return self._prepare_with_fallback(op, arrays, layout)
             return self._plan(op, arrays, layout)
 
-    def prepare_recipe(self, recipe: Recipe, inputs: list[np.ndarray], result: Spec) -> Call:
+    def prepare_recipe(self, recipe: Recipe, inputs: list[np.ndarray], result: Spec) -> PreparedCall:
         """For launches that are not a whole op's."""
         with self._planning, self._translated_errors():
             plan = self._planner.plan(recipe, Counter())
-        return Call(inputs, "NCHW", Schedule(tuple(x.dtype for x in inputs), result, [(..., plan)]), 0.0, Counter())
+        return PreparedCall(
+            inputs, "NCHW", Schedule(tuple(x.dtype for x in inputs), result, [(..., plan)]), 0.0, Counter()
+        )
 
-    def execute(self, call: Call, on_start: Callable[[], None] | None = None) -> Outcome:
+    def execute(self, call: PreparedCall, on_start: Callable[[], None] | None = None) -> Outcome:
         """`on_start` is called each time that the batch, or a slice of it, gets the device to itself."""
         specs = call.schedule.results
         seconds = {"compile": call.compile_seconds, "upload": 0.0, "compute": 0.0, "download": 0.0}
@@ -127,12 +131,12 @@ class Engine:
         result = dict(zip(specs, results, strict=True)) if isinstance(specs, dict) else results[0]
         return Outcome(result, seconds, {source: call.programs[source] for source in get_args(Source)})
 
-    def time_resident(self, call: Call, runs: int) -> list[float]:
+    def time_resident(self, call: PreparedCall, runs: int) -> list[float]:
         """The device's seconds for each of `runs` back-to-back replays, with the data already on it."""
         ((rows, plan),) = call.schedule.slices
         return [_elapsed(events) for events in self._replay(call, rows, plan, runs)]
 
-    def profile(self, call: Call) -> Profile:
+    def profile(self, call: PreparedCall) -> Profile:
         launches = []
         for rows, plan in call.schedule.slices:
             times = [
@@ -141,7 +145,7 @@ class Engine:
             launches += plan.profile(np.median(times[1:], axis=0).tolist())
         return Profile(launches)
 
-    def _replay(self, call: Call, rows: Rows, plan: Plan, runs: int) -> list[list[cl.Event]]:
+    def _replay(self, call: PreparedCall, rows: Rows, plan: Plan, runs: int) -> list[list[cl.Event]]:
         results = [np.empty(y.shape, y.dtype)[rows] for y in each(call.schedule.results)] + plan.reports()
         with self._translated_errors(), self._lane() as lane:
             return self._compute(plan, lane, lane.upload(_contiguous_inputs(call, rows), results), runs=runs)
@@ -157,12 +161,12 @@ class Engine:
             self._queue.finish()
         return [_elapsed([copy]) for copy in copies]
 
-    def _plan(self, op: Op, arrays: Batch, layout: Layout) -> Call:
+    def _plan(self, op: Op, arrays: Batch, layout: Layout) -> PreparedCall:
         start, sources = time.perf_counter(), Counter[Source]()
         schedule = self._planner.schedule(op, arrays, layout, sources)
-        return Call(_device_inputs(op, arrays), layout, schedule, time.perf_counter() - start, sources)
+        return PreparedCall(_device_inputs(op, arrays), layout, schedule, time.perf_counter() - start, sources)
 
-    def _prepare_with_fallback(self, op: Op, arrays: Batch, layout: Layout) -> Call:
+    def _prepare_with_fallback(self, op: Op, arrays: Batch, layout: Layout) -> PreparedCall:
         target = self._planner.target
 
         def run(probe: Op, x: np.ndarray, forced: Target) -> np.ndarray:
@@ -248,7 +252,7 @@ def _device_inputs(op: Op, batch: Batch) -> list[np.ndarray]:
     return [x for name, x in batch.items() if not op._inputs[name]] if isinstance(batch, dict) else [batch]
 
 
-def _contiguous_inputs(call: Call, rows: Rows) -> list[np.ndarray]:
+def _contiguous_inputs(call: PreparedCall, rows: Rows) -> list[np.ndarray]:
     parts = [x if index in call.schedule.unsliced else x[rows] for index, x in enumerate(call.inputs)]
     with np.errstate(over="ignore"):
         return [

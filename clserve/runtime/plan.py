@@ -11,10 +11,10 @@ import numpy as np
 from clserve.errors import InputError
 from clserve.kernels.launch import Constant, Launch, Memory, Program, Work, pack
 from clserve.kernels.recipe import Recipe
-from clserve.runtime.buffers import DeviceMemory
-from clserve.runtime.opencl import cl
+from clserve.runtime.build.programs import Programs, Source
+from clserve.runtime.device.opencl import cl
+from clserve.runtime.memory.buffers import DeviceMemory
 from clserve.runtime.profile import LaunchProfile
-from clserve.runtime.programs import Programs, Source
 
 
 class _Step(NamedTuple):

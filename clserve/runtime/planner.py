@@ -20,11 +20,11 @@ from clserve.ops import Op
 from clserve.ops.base import Batch, Given, Specs, each
 from clserve.ops.batches import check_batch, describe
 from clserve.ops.spec import FLOAT32, FLOAT64, Layout, Spec
-from clserve.runtime.buffers import DeviceMemory
-from clserve.runtime.capacity import Capacity, check_host_memory
+from clserve.runtime.build.programs import Programs, Source
+from clserve.runtime.device.capacity import Capacity, check_host_memory
 from clserve.runtime.lru import Lru
+from clserve.runtime.memory.buffers import DeviceMemory
 from clserve.runtime.plan import Plan
-from clserve.runtime.programs import Programs, Source
 
 _SCHEDULES = 128
 _GPU_WEIGHT_BYTES, _CPU_WEIGHT_BYTES = 4 << 30, 2 << 30  # a CPU's are host memory

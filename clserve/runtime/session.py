@@ -1,12 +1,15 @@
 """The engine in the caller's own process."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clserve.kernels.target import Precision, check_precision
 from clserve.ops import Op
 from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device, devices, matching_devices
 from clserve.runtime.profile import Profile
+
+if TYPE_CHECKING:
+    from clserve.runtime.engine import Engine
 
 
 class Session:
@@ -17,12 +20,7 @@ class Session:
     """
 
     def __init__(self, device: str | int | Device = "auto", precision: Precision = "fp32") -> None:
-        check_precision(precision)
-        chosen = matching_devices(device.index if isinstance(device, Device) else device, devices())[0]
-
-        from clserve.runtime.engine import Engine
-
-        self._engine = Engine(chosen, precision)
+        self._engine = open_engine(device, precision)
         self._precision = precision
 
     @property
@@ -43,3 +41,17 @@ class Session:
 
     def __repr__(self) -> str:
         return f"Session(device={self.device.name!r}, precision={self.precision!r})"
+
+
+def open_engine(device: str | int | Device, precision: Precision) -> "Engine":
+    """A session's engine without the session, for the package's own callers."""
+    check_precision(precision)
+    chosen = matching_devices(device.index if isinstance(device, Device) else device, devices())[0]
+
+    from clserve.runtime.engine import Engine
+
+    return Engine(chosen, precision)
+
+
+def engine_of(session: Session) -> "Engine":
+    return session._engine

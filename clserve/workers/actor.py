@@ -22,7 +22,7 @@ from clserve.workers.recent import Recent
 from clserve.workers.stopwatch import Overdue, Stopwatch
 
 if TYPE_CHECKING:
-    from clserve.runtime.engine import Call, Engine
+    from clserve.runtime.engine import Engine, PreparedCall
 
 HEARTBEAT_SECONDS = 1.0
 OPS_KEPT = 32
@@ -87,7 +87,7 @@ class EngineActor:
             return self._execute(request, call, shapes, rows, arrived)
 
     def _execute(
-        self, request: Request, call: "Call", shapes: Hashable, rows: int, arrived: float
+        self, request: Request, call: "PreparedCall", shapes: Hashable, rows: int, arrived: float
     ) -> tuple[Report, Batch | None]:
         def on_start() -> None:
             self._stopwatch.start(request.number, request.timeout)

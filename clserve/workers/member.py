@@ -15,13 +15,12 @@ from clserve.workers.actor import EngineActor
 from clserve.workers.hangs import HangDetector
 from clserve.workers.messages import Request, Worker
 from clserve.workers.placement import Seat
-
-# One batch computes while the next arrives. A GPU can finish one in less time than another takes to upload, and
-# in about the time that Ray takes to answer and call again.
-DEPTHS = {"cpu": 2, "gpu": 4}
+from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT
 
 # The pool does its own restarts. No CPU is reserved: that would starve the tasks that produce the batches.
-_Actor: Any = ray.remote(num_cpus=0, max_restarts=0, max_concurrency=max(DEPTHS.values()) + 1)(EngineActor)
+_Actor: Any = ray.remote(num_cpus=0, max_restarts=0, max_concurrency=max(MAX_BATCHES_IN_FLIGHT.values()) + 1)(
+    EngineActor
+)
 
 Answer = Future[Any]
 Listener = Callable[[Answer], None]

@@ -210,6 +210,11 @@ class Pool:
         return results()
 
 
+def submit_for_ref(pool: Pool, op: Op, batch: object, layout: Layout) -> Future[Any]:
+    """`pool.submit` for jobs. The result stays in the object store, and the future gives its `ObjectRef`."""
+    return pool._service.submit(op, batch, layout, None, refs=True)
+
+
 def _in_order(pairs: Generator[tuple[int, Any], None, None], *, raise_errors: bool) -> list[Any]:
     """The error that it raises is the first by index, whichever came first in time."""
     results: list[Any] = []

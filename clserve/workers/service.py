@@ -22,13 +22,12 @@ from clserve.workers.elastic import Elastic
 from clserve.workers.exporters import Endpoint, Pusher
 from clserve.workers.gate import Gate
 from clserve.workers.intake import Call, Intake
-from clserve.workers.member import DEPTHS
 from clserve.workers.messages import Worker
 from clserve.workers.metrics import Metrics
 from clserve.workers.order import Order
 from clserve.workers.placement import Seat, plan_elastic_seats, plan_seats
 from clserve.workers.scout import Scout
-from clserve.workers.settings import Settings
+from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT, Settings
 from clserve.workers.stream import Window, stream
 from clserve.workers.supervisor import Supervisor
 
@@ -71,7 +70,7 @@ class Service:
             self.close(wait=False)
             raise
         self._least_workers = len(seats)
-        self._depth = max((DEPTHS[worker.device.kind] for worker in self.workers), default=1)
+        self._depth = max((MAX_BATCHES_IN_FLIGHT[worker.device.kind] for worker in self.workers), default=1)
         self._windows = weakref.WeakSet[Window]()
         self._log_choice(settings)
 

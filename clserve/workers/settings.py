@@ -9,6 +9,10 @@ from typing import Any
 from clserve.errors import InputError
 from clserve.kernels.target import Precision, check_precision
 
+# One batch computes while the next arrives. A GPU can finish one in less time than another takes to upload, and
+# in about the time that Ray takes to answer and call again.
+MAX_BATCHES_IN_FLIGHT = {"cpu": 2, "gpu": 4}
+
 _SMALLEST_GPU_SHARE = 1e-4  # the least that Ray can count
 
 

@@ -21,7 +21,7 @@ from clserve.workers.couriers import Couriers
 from clserve.workers.crew import Crew
 from clserve.workers.dispatcher import Bundle, Dispatcher, Verdict
 from clserve.workers.elastic import Elastic
-from clserve.workers.member import DEPTHS, Answer, Member
+from clserve.workers.member import MAX_BATCHES_IN_FLIGHT, Answer, Member
 from clserve.workers.messages import Reason, Report
 from clserve.workers.metrics import Metrics
 from clserve.workers.order import Order, fetch_results, merged_batch
@@ -255,7 +255,7 @@ class Supervisor:
 
     def worker_ready(self, member: Member) -> None:
         assert member.worker is not None
-        self._dispatcher.open_slot(member.slot, DEPTHS[member.worker.device.kind])
+        self._dispatcher.open_slot(member.slot, MAX_BATCHES_IN_FLIGHT[member.worker.device.kind])
 
     def worker_heard(self, member: Member) -> None:
         self._dispatcher.vouch(member.slot)

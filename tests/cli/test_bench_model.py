@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from clserve import Session
-from tests.models.text import parse
+from tests.support.text import parse
 
 TINY = ["--device", "cpu", "--quick", "--size", "9", "--batch-size", "2"]
 

@@ -13,12 +13,12 @@ import pytest
 import clserve
 from clserve import Session, ops
 from clserve.kernels import launch
-from clserve.runtime import tuner
-from clserve.runtime.disk_cache import DiskCache
-from clserve.runtime.tuned import read_tuned, update_tuned
-from tests.device.rig import assert_matches, random_array
+from clserve.runtime.build.disk_cache import DiskCache
+from clserve.runtime.tuning import tuner
+from clserve.runtime.tuning.store import read_tuned, update_tuned
+from tests.support.guarded import assert_matches, random_array
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 OP = ops.Conv(weight=random_array(0, (24, 1, 3, 3)), groups=24, padding=1)
 X = random_array(1, (4, 24, 12, 12))

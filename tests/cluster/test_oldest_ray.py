@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from clserve.cluster.ray_internals import OLDEST_TESTED
-from tests.cluster.confined import run_confined
-from tests.cluster.tracing import assert_stays_local
+from tests.support.confined import run_confined
 from tests.support.needs import require
+from tests.support.tracing import assert_stays_local
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 VERSION = f"{OLDEST_TESTED}.0"
 CACHE = Path(__file__).parents[2] / ".ray_cache"
@@ -35,7 +35,7 @@ def oldest_ray():
 
 
 def test_workers_that_reserve_no_gpu_still_see_them(oldest_ray, tmp_path):
-    assert run_confined("plain_pool", tmp_path, under=oldest_ray).split() == [VERSION]
+    assert run_confined("tests.cluster.scenarios.plain_pool", tmp_path, under=oldest_ray).split() == [VERSION]
 
 
 def test_the_private_ray_stays_local_and_silent(oldest_ray, tmp_path):
@@ -43,8 +43,13 @@ def test_the_private_ray_stays_local_and_silent(oldest_ray, tmp_path):
 
 
 def test_a_pool_outlives_its_ray(oldest_ray, tmp_path):
-    run_confined("failing_ray", tmp_path, under=oldest_ray, arguments=["raylet terminated", "GCS stopped"])
+    run_confined(
+        "tests.cluster.scenarios.failing_ray",
+        tmp_path,
+        under=oldest_ray,
+        arguments=["raylet terminated", "GCS stopped"],
+    )
 
 
 def test_a_job_runs_on_a_cluster_that_loses_a_node(oldest_ray, tmp_path):
-    run_confined("job_on_nodes", tmp_path, under=oldest_ray)
+    run_confined("tests.jobs.scenarios.job_on_nodes", tmp_path, under=oldest_ray)

@@ -13,7 +13,7 @@ import tempfile
 import venv
 from pathlib import Path
 
-from tests.cluster.workload import wait_until
+from tests.support.workload import wait_until
 
 HEAD, WORKER = "127.0.0.2", "127.0.0.3"
 USER = "operator"

@@ -20,11 +20,11 @@ import numpy as np
 from PIL import Image
 
 import clserve
-from tests.cluster.workload import wait_until
 from tests.deploy.machines import HEAD, LOCAL_ONLY, USER, WORKER, Network
 from tests.deploy.workload import BATCHES, MODEL, PHOTOS
 from tests.monitoring.deployment import DEPLOY
 from tests.monitoring.servers import Stack
+from tests.support.workload import wait_until
 
 DASHBOARD = "http://127.0.0.1:8265"
 LAPTOP = Path.home()

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
-from tests.cluster.confined import run_confined
 from tests.deploy.machines import HEAD, SSHD, WORKER
 from tests.deploy.workload import BATCHES, MODEL, PHOTOS
+from tests.support.confined import run_confined
 from tests.support.needs import require
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def laptop(tmp_path_factory):
     require(shutil.which("pushgateway") or shutil.which("prometheus-pushgateway"), "needs pushgateway")
     require(all(map(importlib.util.find_spec, ["aiohttp", "hatchling"])), "needs ray[default] and hatchling")
     home = tmp_path_factory.mktemp("laptop")
-    run_confined("submitting", home, package="tests.deploy")
+    run_confined("tests.deploy.submitting", home)
     return home
 
 

@@ -19,7 +19,7 @@ def run_example(*arguments, cwd):
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_each_photo_in_a_folder_gets_its_own_labels(tmp_path):
     model_file("timm/resnet18.a1_in1k", "model.safetensors")
     model_file("microsoft/resnet-50", "config.json")

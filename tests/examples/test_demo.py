@@ -64,7 +64,7 @@ def test_photos_have_one_shape_and_stop_at_the_limit(folder):
     assert {(p.pixels.shape, p.pixels.dtype.name) for p in photos + sample_photos()} == {((HEIGHT, WIDTH, 3), "uint8")}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_demo_reports_on_a_folder_and_draws_it(folder, tmp_path):
     done = run_demo(folder, "--batches=3", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr

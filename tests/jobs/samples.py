@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from clserve import ops
-from tests.models.text import parse
+from tests.support.text import parse
 
 COPY = ops.Pad(pads=[(0, 0)] * 4)  # so that a result shows exactly what reached the device
 CONV = ops.Conv(weight=np.random.default_rng(0).standard_normal((4, 3, 3, 3)), padding=1)

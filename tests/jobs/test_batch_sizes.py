@@ -7,7 +7,7 @@ import pytest
 
 from clserve import InputError
 from tests.jobs.samples import assert_results, chw, failures, photos, results, saved, write
-from tests.models.text import parse
+from tests.support.text import parse
 
 X = np.arange(10, dtype=np.float32).reshape(5, 2)
 NUMBERS = {"two": [2], "one_row": [1, -1], "pair": [1, 2], "flat": [2], "zero": [0]}

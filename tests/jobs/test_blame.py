@@ -11,11 +11,11 @@ from clserve.errors import ClusterError
 from clserve.jobs.decoding import ArrayDecoder
 from clserve.jobs.reading import Reader
 from clserve.jobs.sites import Sites
-from clserve.runtime.capacity import Capacity, check_host_memory
+from clserve.runtime.device.capacity import Capacity, check_host_memory
 from tests.jobs.samples import COPY, assert_results, failures, photos, results, saved, write
-from tests.models.text import parse
+from tests.support.text import parse
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 ROWS = np.arange(64, dtype=np.float32).reshape(-1, 1, 1, 1)
 

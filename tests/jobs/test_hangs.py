@@ -10,11 +10,11 @@ import pytest
 
 from clserve import Error, JobSpec, Pool, run_job
 from clserve.jobs import sites
-from tests.cluster.workload import wait_until
 from tests.jobs.disturbed import Disturbed, sleep_and_touch
 from tests.jobs.samples import COPY, assert_results, chw, failures, photos, results, write
+from tests.support.workload import wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 IMAGES = photos(6)
 

@@ -28,9 +28,9 @@ from tests.jobs.samples import (
     saved,
     write,
 )
-from tests.models.text import expected, parse
+from tests.support.text import expected, parse
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 ROWS = np.random.default_rng(0).standard_normal((7, 3, 4, 5), np.float32)
 

@@ -13,7 +13,7 @@ import clserve
 from clserve import JobSpec, ops
 from clserve.cli.run import run
 from tests.jobs.samples import CONV, classifier, photos, saved, snapshot, write
-from tests.models.text import parse
+from tests.support.text import parse
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from clserve.jobs import pipeline
 from clserve.jobs.places import LocalPlace, outages
 from tests.jobs.samples import COPY, assert_results, chw, encoded, failures, photos, results, write
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 IMAGES = photos(6)
 RIGHT = dict(enumerate(chw(IMAGES).values()))

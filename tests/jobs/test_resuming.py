@@ -18,7 +18,7 @@ from clserve.jobs.sources import files
 from clserve.jobs.sources.source import checksum
 from tests.jobs.samples import COPY, assert_results, chw, failures, photos, pixels, results, snapshot, write
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 STORED = Path(__file__).parent / "stored"
 

@@ -14,9 +14,9 @@ from clserve import InputError, JobSpec
 from clserve.jobs.places import LocalPlace
 from clserve.jobs.sources.opening import open_source
 from tests.jobs.samples import COPY, assert_results, encoded, failures, pixels, results, saved
-from tests.models.text import parse
+from tests.support.text import parse
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 ROWS = np.arange(24, dtype=np.float32).reshape(6, 1, 2, 2)
 

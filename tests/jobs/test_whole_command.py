@@ -16,13 +16,13 @@ from safetensors.numpy import load_file
 
 import clserve
 from examples.resnet import MEAN, STD, resnet
-from tests.cluster.workload import wait_until
 from tests.jobs.samples import CONV, assert_results, chw, failures, photos, results, saved, write
-from tests.models.text import expected
 from tests.support.hub import model_file
 from tests.support.photos import NAMES, photo
+from tests.support.text import expected
+from tests.support.workload import wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 # With a part for every few batches, a kill is likely to land on one that is being written or committed.
 HASTY = "import clserve.jobs.outbox as o, clserve.cli.main as m; o._PART_ROWS = 8; m.app()"

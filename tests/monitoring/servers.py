@@ -13,9 +13,9 @@ import urllib.request
 
 import yaml
 
-from tests.cluster.workload import wait_until
 from tests.monitoring.deployment import DEPLOY, flags
 from tests.support.needs import require
+from tests.support.workload import wait_until
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -9,12 +9,12 @@ import signal
 import pytest
 
 from clserve import Pool, ops
-from tests.cluster.scraping import Scrape
-from tests.cluster.workload import WEIGHT, batch, batches, wait_until
 from tests.monitoring.deployment import DASHBOARD, PANELS, promtool
 from tests.monitoring.servers import Stack
+from tests.support.scraping import Scrape
+from tests.support.workload import WEIGHT, batch, batches, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 NAME = 'a "stem"\\ {{.}}\n\u00e9'  # reaches Prometheus, and an alert's text, unchanged
 OP = ops.Conv(weight=WEIGHT, padding=1, name=NAME)

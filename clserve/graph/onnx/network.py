@@ -16,7 +16,7 @@ from clserve.graph.onnx.node import FIRST_OPSET, OnnxNode, known, standard_opset
 from clserve.graph.onnx.operators import OPERATORS
 from clserve.graph.onnx.operators.arithmetic import TRAINING_DROPOUT, is_training
 from clserve.graph.onnx.validation import check_nodes
-from clserve.graph.signature import Port
+from clserve.graph.signature import InputSpec
 from clserve.graph.tracer import Tracer
 from clserve.ops.limits import MAX_RANK
 from clserve.ops.spec import FLOAT32, FLOAT64, is_plain
@@ -164,7 +164,7 @@ class Network:
         if not self._known.issuperset(_static_inputs(node)):
             yield f"{'a condition' if node.kind == 'If' else 'a weight or a shape'} depends on a batch's data"
 
-    def _port(self, entry: ValueInfoProto, is_parameter: bool) -> Port | None:
+    def _port(self, entry: ValueInfoProto, is_parameter: bool) -> InputSpec | None:
         tensor = entry.type.tensor_type
         if (dtype := dtype_of(tensor.elem_type)) is None:
             self._faults["an input is not a tensor of numbers"].append(repr(entry.name))
@@ -172,7 +172,7 @@ class Network:
         # Exporters mark a free axis with a name, with nothing, or with -1.
         sizes = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
         computed = FLOAT32 if dtype == FLOAT64 and entry.name not in self._exact else dtype
-        return Port(entry.name, dtype, sizes if tensor.HasField("shape") else None, computed, is_parameter)
+        return InputSpec(entry.name, dtype, sizes if tensor.HasField("shape") else None, computed, is_parameter)
 
 
 def _is_skipped(node: OnnxNode, values: dict[str, Value]) -> bool:

@@ -1,6 +1,6 @@
 """Ray's own autoscaler, with the provider that Ray has for tests, which starts its nodes on this machine."""
 
-import tests.cluster.scenarios.nodes as nodes  # isort: split
+import tests.support.nodes as nodes  # isort: split
 
 import concurrent.futures
 import contextlib
@@ -16,8 +16,8 @@ from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE
 
 from clserve import Pool
 from clserve.workers import scaling
-from tests.cluster.holding import device_slower
-from tests.cluster.workload import CONV, assert_right, batches, wait_until
+from tests.support.holding import device_slower
+from tests.support.workload import CONV, assert_right, batches, wait_until
 
 NODE = {"resources": {"CPU": 1, "object_store_memory": 100 << 20}, "node_config": {}}
 CONFIG = {

@@ -1,14 +1,14 @@
 """1,000 batches on two nodes, while workers and then a node are killed. `CHAOS_SEED` picks other moments."""
 
-import tests.cluster.scenarios.nodes as nodes  # isort: split
+import tests.support.nodes as nodes  # isort: split
 
 import os
 import random
 import signal
 
 from clserve import Pool
-from tests.cluster.scraping import Scrape
-from tests.cluster.workload import CONV, assert_right, batch, wait_until
+from tests.support.scraping import Scrape
+from tests.support.workload import CONV, assert_right, batch, wait_until
 
 BATCHES = 1000
 KILLS = 4

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.cluster.scenarios.census import other_processes
-from tests.cluster.workload import wait_until
+from tests.support.census import other_processes
+from tests.support.workload import wait_until
 
 DRIVER = """
 import itertools, os, signal, sys

@@ -15,8 +15,8 @@ import pytest
 
 from clserve import BatchError, Error, Pool
 from clserve.errors import ClusterError
-from tests.cluster.scenarios.census import other_processes, ray_process
-from tests.cluster.workload import CONV, assert_right, batch, batches, wait_until
+from tests.support.census import other_processes, ray_process
+from tests.support.workload import CONV, assert_right, batch, batches, wait_until
 
 TEMP = Path(tempfile.gettempdir())
 

@@ -10,7 +10,7 @@ import ray
 
 def install():
     # Ray has not set the worker's variables yet, and PoCL reads none of them.
-    from clserve.runtime import discovery
+    from clserve.runtime.device import discovery
 
     cpu, handle = next((device, handle) for device, handle in discovery.discover().items() if device.kind == "cpu")
 

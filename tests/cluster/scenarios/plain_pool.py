@@ -6,7 +6,7 @@ import resource
 import psutil
 
 from clserve import Pool
-from tests.cluster.workload import CONV, assert_right, batches
+from tests.support.workload import CONV, assert_right, batches
 
 hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (2048, hard_limit))

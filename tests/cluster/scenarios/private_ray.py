@@ -13,8 +13,8 @@ import psutil
 import ray
 
 from clserve import Pool
-from tests.cluster.scenarios.census import other_processes, ray_process
-from tests.cluster.workload import CONV, assert_right, batches, wait_until
+from tests.support.census import other_processes, ray_process
+from tests.support.workload import CONV, assert_right, batches, wait_until
 
 
 def assert_works(pool):

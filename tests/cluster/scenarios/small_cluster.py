@@ -1,6 +1,6 @@
 """One joined node, with a small object store and two GPUs that only `--num-gpus` declares."""
 
-import tests.cluster.scenarios.nodes as nodes  # isort: split
+import tests.support.nodes as nodes  # isort: split
 
 import concurrent.futures
 import itertools
@@ -16,8 +16,8 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 
 from clserve import Pool, ops
 from clserve.workers import crew, scaling
-from tests.cluster.holding import held_batch
-from tests.cluster.workload import CONV, assert_right, batches, wait_until
+from tests.support.holding import held_batch
+from tests.support.workload import CONV, assert_right, batches, wait_until
 
 DRIVER = """
 import sys

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from clserve import DeviceError, Error, InputError, Pool
-from tests.cluster.workload import CONV, assert_right, batches, wait_until
+from tests.support.workload import CONV, assert_right, batches, wait_until
 
 ADDRESS = "127.0.0.1:6399"
 HEAD = ["start", "--head", "--port=6399", "--include-dashboard=false", "--num-cpus=1", "--num-gpus=0"]

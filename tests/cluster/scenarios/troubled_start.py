@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from clserve import DeviceError, Pool, cluster
-from tests.cluster.scenarios.census import other_processes
-from tests.cluster.workload import CONV, assert_right, batches
+from tests.support.census import other_processes
+from tests.support.workload import CONV, assert_right, batches
 
 environment = dict(os.environ)
 cluster.release(cluster.acquire(None, 60))  # as a job does, before Ray is imported

@@ -1,0 +1,1 @@
+"""Building OpenCL programs, and their cache in memory and on disk."""

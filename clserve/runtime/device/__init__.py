@@ -1,0 +1,1 @@
+"""Loading OpenCL, finding devices, and what each can do."""

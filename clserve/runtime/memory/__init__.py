@@ -1,0 +1,1 @@
+"""Device buffers, host arrays, and the transfers between them."""

@@ -1,0 +1,1 @@
+"""What PoCL, the CPU driver, needs in order to build programs quickly and correctly."""

@@ -1,0 +1,1 @@
+"""Autotuning: the search for a layer's fastest tile, and the stored results."""

@@ -1,0 +1,58 @@
+"""The settings that `clserve tune` has stored for a device."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from clserve.errors import WriteError
+from clserve.runtime.build.disk_cache import DiskCache
+from clserve.runtime.build.folders import cache_folder
+from clserve.runtime.device.opencl import cl, compiler_identity
+
+
+def _folder() -> Path:
+    return cache_folder() / "tuning"
+
+
+def read_tuned(device: cl.Device) -> frozenset[str]:
+    return frozenset((DiskCache(_folder()).get(compiler_identity(device)) or b"").decode().splitlines())
+
+
+def check_writable() -> None:
+    try:
+        _folder().mkdir(parents=True, exist_ok=True)
+        descriptor, name = tempfile.mkstemp(dir=_folder())
+        os.close(descriptor)
+        Path(name).unlink()
+    except OSError as error:
+        raise _unwritable(error.strerror) from error
+
+
+def update_tuned(device: cl.Device, change: Callable[[frozenset[str]], Collection[str]]) -> None:
+    """Replaces the stored settings by what `change` makes of them. Processes that do so at once take turns."""
+    check_writable()
+    with _locked():
+        settings = frozenset(change(read_tuned(device)))
+        DiskCache(_folder()).put(compiler_identity(device), "\n".join(sorted(settings)).encode())
+        if read_tuned(device) != settings:
+            raise _unwritable("the write failed")
+
+
+def _unwritable(reason: str | None) -> WriteError:
+    return WriteError(f"the settings cannot be stored in {_folder()} ({reason}). Set CLSERVE_CACHE_DIR")
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                descriptor = os.open(_folder(), os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield

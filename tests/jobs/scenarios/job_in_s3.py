@@ -1,0 +1,86 @@
+"""Jobs whose model, inputs and output are in a real SeaweedFS, on a node that was started without its keys."""
+
+import tests.support.nodes as nodes  # isort: split
+
+import io
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import ray
+from PIL import Image
+from pyarrow import fs
+
+import clserve
+from clserve import Error, JobSpec, run_job
+from clserve.jobs.output import lease
+from clserve.jobs.places import locate
+from tests.jobs.samples import CONV, COPY, assert_results, chw, encoded, photos, pixels, results
+from tests.jobs.scenarios.s3_store import ENDPOINT, KEY, SECRET, get, put, start_server, store, wait_for
+
+HOME = Path(tempfile.mkdtemp())
+
+
+def check_images_and_resuming():
+    clserve.save(CONV, HOME / "model/conv.yaml")
+    put({f"model/{path.name}": path.read_bytes() for path in (HOME / "model").iterdir()})
+    images = photos(40) | {"a b/café #1%20+?.png": pixels(99)}
+    put({f"in/{name}": encoded(image) for name, image in images.items()} | {"in/bad.jpg": b"", "in/._x.jpg": b"x"})
+    spec = JobSpec(model="s3://data/model/conv.yaml", input="s3://data/in/", output="s3://data/out", batch_size=24)
+    assert (run_job(spec).done, json.loads(get("out/_failed.jsonl"))["id"]) == (41, "bad.jpg")
+
+    images["bad.jpg"] = pixels(100)
+    put({"in/bad.jpg": encoded(images["bad.jpg"]), "in/0001.png": encoded(images["0001.png"])})
+    summary = run_job(spec)
+    assert (summary.done, summary.already_done, summary.failed) == (1, 41, 0)
+    right = {name: CONV.reference(x[None] / 255)[0] for name, x in chw(images).items()}
+    assert_results(results("data/out", filesystem=store), right, 1e-5)
+    assert store.get_file_info("data/out/_failed.jsonl").type == fs.FileType.NotFound
+    assert SECRET.encode() not in get("out/_job.json")
+    return spec
+
+
+def check_refusals(spec):
+    held = lease.Lease.take(locate(spec.output))
+    with pytest.raises(Error, match="another job is writing"):
+        run_job(spec)
+    held.release()
+    put({"in/0002.png": encoded(pixels(2, 9, 9))})
+    for change, message in [
+        ({}, "1 of the inputs changed"),
+        ({"output": "s3://data/in"}, "is not a job's output"),
+        ({"input": "s3://data/nothing"}, "does not exist"),
+        ({"input": "s3://data/in?anonymous=true"}, "ACCESS_DENIED"),
+        ({"model": "s3://data/gone.onnx"}, "s3://data/gone.onnx: cannot be read"),
+    ]:
+        with pytest.raises(Error, match=message):
+            run_job(spec.model_copy(update=change))
+
+
+def check_tables_and_written_images():
+    rows, file = np.stack(list(chw(photos(5)).values())), io.BytesIO()
+    np.save(file, rows)
+    put({"x.npy": file.getvalue()})
+    table = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(rows))})
+    pq.write_table(table, "data/x.parquet", filesystem=store)
+    run_job(JobSpec(model=COPY, input="s3://data/x.npy", output=HOME / "local"))
+    assert_results(results(HOME / "local"), dict(enumerate(rows)))
+    del os.environ["AWS_ENDPOINT_URL"]
+    there = f"?endpoint_override={ENDPOINT}"
+    run_job(JobSpec(model=COPY, input=f"s3://data/*.parquet{there}", output=f"s3://data/drawn{there}", images="png"))
+    paths = results("data/drawn", "image", filesystem=store)
+    drawn = {row: np.asarray(Image.open(io.BytesIO(get(f"drawn/{path}")))) for row, path in paths.items()}
+    assert_results(drawn, dict(enumerate(photos(5).values())))
+
+
+server = start_server()
+ray.init(nodes.start_node(num_cpus=2).gcs_address)
+os.environ.update(AWS_ENDPOINT_URL=ENDPOINT, AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=SECRET)
+wait_for(server)
+check_refusals(check_images_and_resuming())
+check_tables_and_written_images()

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clserve import ops
+from tests.kernels.geometries import global_pools, layouts, window_pools
+from tests.support.guarded import LAYOUTS, examples, guarded_session, random_array
+
+STYLES = ["native", "gpu"]
+CASES = [
+    ("native", "float32"),
+    *(pytest.param(style, "float32", marks=pytest.mark.full) for style in ("gpu", "avx512")),
+    *(
+        pytest.param(style, dtype, marks=pytest.mark.full)
+        for style in STYLES
+        for dtype in ("float16", "uint8", "int8", "int16")
+    ),
+]
+
+
+def check(style, layer, layout):
+    op, x = layer
+    scale = op.reference(np.abs(x)) if x.dtype.kind == "f" else None
+    assert guarded_session(style).check(op, x, layout, scale).dtype == x.dtype
+
+
+@pytest.mark.parametrize(("style", "dtype"), CASES)
+@examples(5)
+@given(data=st.data(), layout=layouts)
+def test_windows(style, dtype, data, layout):
+    check(style, data.draw(window_pools(dtype)), layout)
+
+
+@pytest.mark.parametrize(("style", "dtype"), CASES)
+@examples(3)
+@given(data=st.data(), layout=layouts)
+def test_whole_images(style, dtype, data, layout):
+    check(style, data.draw(global_pools(dtype)), layout)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "op", [ops.AvgPool(kernel_size=300), ops.L2Pool(kernel_size=300), ops.GlobalL2Pool()], ids=repr
+)
+def test_integer_sums_are_wide(op, layout):
+    x = np.full((1, 2, 300, 300), 32767, np.int16)
+    x[:, 1] = -32768
+    guarded_session().check(op, x, layout)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("op", [ops.AvgPool(kernel_size=1000), ops.GlobalAvgPool()], ids=repr)
+def test_a_large_window_loses_no_accuracy(op, layout):
+    x = np.full((1, 2, 1000, 1000), 0.1, np.float32)
+    y = guarded_session().run(op, x.transpose(0, 2, 3, 1) if layout == "NHWC" else x, layout)
+    np.testing.assert_allclose(y.ravel(), [0.1, 0.1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_integer_means_round_halves_to_even(style):
+    x = np.int8([0, 1, 1, 2, 2, 3, 0, -1, -1, -2, -2, -3]).reshape(1, 1, 1, -1)
+    assert guarded_session(style).run(ops.AvgPool(kernel_size=(1, 2)), x).ravel().tolist() == [0, 2, 2, 0, -2, -2]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("op", [ops.MaxPool(kernel_size=3, stride=2, padding=1), ops.GlobalMaxPool()], ids=repr)
+def test_nan_reaches_exactly_the_windows_that_hold_it(op, layout):
+    x = random_array(0, (2, 8, 21, 21))
+    x[0, 3, 5, 20] = x[1, 0, 0, 0] = np.nan
+    x = x.transpose(0, 2, 3, 1) if layout == "NHWC" else x
+    np.testing.assert_array_equal(guarded_session().run(op, x, layout), op.reference(x, layout))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("channels", [1, 2, 12, 16])
+def test_the_maximum_of_halves_is_exact_for_every_bit_pattern(channels):
+    """NVIDIA's GPUs take two at a time, where the channels pair up."""
+    op = ops.MaxPool(kernel_size=(3, 2), stride=2, padding=1)
+    patterns = np.random.default_rng(0).permutation(1 << 16).astype(np.uint16).view(np.float16)
+    x = np.resize(patterns, (3, 149, 151, channels))
+    x[0, :4] = -np.inf
+    with np.errstate(invalid="ignore"):  # some are signalling NaNs
+        np.testing.assert_array_equal(guarded_session().run(op, x, "NHWC"), op.reference(x, "NHWC"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+@pytest.mark.parametrize(
+    ("op", "width"),
+    [
+        (ops.MaxPool(kernel_size=3, stride=2, padding=1), 48),
+        (ops.AvgPool(kernel_size=3, stride=1, padding=1, count_include_pad=False), 28),
+        (ops.L2Pool(kernel_size=2, stride=1, dilation=(2, 3), padding=((1, 1), (3, 0))), 14),
+        (ops.GlobalAvgPool(), 3),
+        (ops.GlobalMaxPool(), 64),
+    ],
+    ids=repr,
+)
+def test_planes_that_a_gpu_reads_as_aligned_vectors(op, width, dtype):
+    check("gpu", (op, random_array(0, (3, 47, 15, width), dtype)), "NCHW")
