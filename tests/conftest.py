@@ -27,6 +27,19 @@ LONG_FILES = (
 )
 
 
+@pytest.fixture(scope="session")
+def shared_ray():
+    """Holds a private Ray open until the test process ends. Every pool or job opened meanwhile uses it.
+
+    Its workers inherit the environment that it started with, so a later change to `os.environ` does not reach them.
+    """
+    from clserve import cluster
+
+    connection = cluster.acquire("local", 120)
+    yield connection
+    cluster.release(connection)
+
+
 @functools.cache
 def has_gpu():
     """Asked of another process, so that collecting tests does not load OpenCL."""
