@@ -2,7 +2,7 @@
 
 On the CPU the peer is Ray Data with ONNX Runtime, at the better of two designs. On a GPU it is a PyTorch `DataLoader`
 loop with as many decoding processes as the job has readers, uint8 batches in pinned memory, batch norm folded,
-channels last and `cudnn.benchmark`. Each run is a new process, the sides take turns, and every result is checked.
+channels last and `cudnn.benchmark`. Each run is a new process, the sides are interleaved, and every result is checked.
 clserve's programs are already in its cache. It needs the `demo` extra, and `data` and onnxruntime, or torchvision.
 """
 
@@ -14,8 +14,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,8 @@ import pyarrow.parquet as pq
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 from skimage import data
+
+from clserve.bench.timing import run_interleaved, speed_ratio, timed
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from resnet import MEAN, STD, resnet
@@ -63,9 +65,9 @@ def write_model(home: Path, models: Path | None) -> None:
 def run(command: list[str], home: Path) -> tuple[float, float, np.ndarray]:
     """The whole command's seconds, the images a second that it reports for its loop alone, and its logits."""
     shutil.rmtree(home / "out", ignore_errors=True)
-    started = time.perf_counter()
-    ended = subprocess.run([sys.executable, *command], cwd=home, capture_output=True, text=True)
-    seconds = time.perf_counter() - started
+    seconds, ended = timed(
+        partial(subprocess.run, [sys.executable, *command], cwd=home, capture_output=True, text=True)
+    )
     if ended.returncode:
         raise SystemExit(ended.stdout + ended.stderr)
     table = pq.read_table(home / "out").sort_by("id")
@@ -81,7 +83,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, nargs="+", default=[2000])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--readers", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--models", type=Path, metavar="FOLDER", help="holds <repository>/<file>, in the hub's place")
+    parser.add_argument("--models", type=Path, metavar="FOLDER", help="holds <repository>/<file>, instead of the hub")
     options = parser.parse_args()
 
     on_gpu = options.device == "gpu"
@@ -100,34 +102,33 @@ def main() -> None:
         for count in options.images:
             shutil.rmtree(home / "in")
             write_photos(home / "in", count)
-            report(count, take_turns(sides, home, options.rounds, limit=1e-2 if on_gpu else 1e-4))
+            report(count, compare(sides, home, options.rounds, limit=1e-2 if on_gpu else 1e-4))
 
 
-def take_turns(
-    sides: dict[str, list[str]], home: Path, rounds: int, limit: float
-) -> dict[str, list[tuple[float, float]]]:
-    timings: dict[str, list[tuple[float, float]]] = {side: [] for side in sides}
+def compare(sides: dict[str, list[str]], home: Path, rounds: int, limit: float) -> dict[str, list[tuple[float, float]]]:
     first = None
-    for number in range(rounds):
-        for side in list(sides)[:: -1 if number % 2 else 1]:
-            seconds, rate, logits = run(sides[side], home)
-            first = logits if first is None else first
-            if not (np.linalg.norm(logits - first, axis=1) <= limit * np.linalg.norm(first, axis=1)).all():
-                raise SystemExit(f"The logits of {side} differ.")
-            timings[side].append((seconds, rate))
-    return timings
+
+    def checked_run(side: str) -> tuple[float, float]:
+        nonlocal first
+        seconds, rate, logits = run(sides[side], home)
+        first = logits if first is None else first
+        if not (np.linalg.norm(logits - first, axis=1) <= limit * np.linalg.norm(first, axis=1)).all():
+            raise SystemExit(f"The logits of {side} differ.")
+        return seconds, rate
+
+    return run_interleaved({side: partial(checked_run, side) for side in sides}, rounds)
 
 
 def report(count: int, timings: dict[str, list[tuple[float, float]]]) -> None:
     print(f"{count:,} JPEGs, {os.cpu_count()} cores. Medians, and clserve's speed over each side's.")
-    print(f"  {'':<16} {'whole command':>21} {'once started, images/s':>24}   each turn's seconds")
+    print(f"  {'':<16} {'whole command':>21} {'once started, images/s':>24}   each round's seconds")
+    own_seconds, own_rates = zip(*timings["clserve run"], strict=True)
     for side, runs in timings.items():
-        seconds, rate = map(statistics.median, zip(*runs, strict=True))
-        pairs = list(zip(timings["clserve run"], runs, strict=True))
-        whole = statistics.median(peer[0] / own[0] for own, peer in pairs)
-        loop = statistics.median(own[1] / peer[1] for own, peer in pairs)
-        turns = " ".join(f"{turn:.1f}" for turn, _ in runs)
-        print(f"  {side:<16} {seconds:12.1f} s {whole:5.2f}x {rate:17,.0f} {loop:5.2f}x   {turns}", flush=True)
+        seconds, rates = zip(*runs, strict=True)
+        whole = f"{statistics.median(seconds):12.1f} s {speed_ratio(own_seconds, seconds).median:5.2f}x"
+        loop_ratio = speed_ratio([1 / rate for rate in own_rates], [1 / rate for rate in rates]).median
+        loop = f"{statistics.median(rates):17,.0f} {loop_ratio:5.2f}x"
+        print(f"  {side:<16} {whole} {loop}  ", *(f"{each:.1f}" for each in seconds), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The other sides of job_against_peers.py, which runs `job_peers.py PEER PROCESSES` in a folder that it has filled."""
+"""The peers of job_against_peers.py, which runs `job_peers.py PEER PROCESSES` in a folder with the model and inputs."""
 
 import json
 import sys

@@ -1,6 +1,6 @@
-"""How a job's time, and its driver's memory, grow with the number of inputs. So does the time to find nothing to do.
+"""How a job's time, and its driver's memory, grow with the number of inputs, for a first run and a no-op rerun.
 
-The inputs are tiny JPEGs and the model is one pooling layer, so that the job's own book-keeping is what is measured.
+The inputs are tiny JPEGs and the model is one pooling layer, so that the job's own overhead is what is measured.
 """
 
 import argparse

@@ -6,7 +6,7 @@
 Weights are seeded and random, except the two Paddle models', which are trained and come from a wheel. Files that
 are in FOLDER already are used as they are, so a machine without those libraries can still run the comparison.
 
-"Error" is the relative L2 error. "Spread" is the same distance between the answers to two different images: a match
+"Error" is the relative L2 error. "Spread" is the same distance between the outputs for two different images: a match
 counts only where that is well above the limit, since a model that ignores its input would match too easily.
 """
 
@@ -103,7 +103,7 @@ def style_transfer() -> Any:
 
 
 def seeded(build: Callable[[], Any]) -> Any:
-    """As initialised, many layers are zero or the identity, and deep models all but ignore their input."""
+    """As initialised, many layers are zero or the identity, and deep models nearly ignore their input."""
     import torch
 
     torch.manual_seed(0)
@@ -121,7 +121,7 @@ def seeded(build: Callable[[], Any]) -> Any:
             norm.train().momentum = 1
         model(torch.from_numpy(sample(CALIBRATION, "NCHW")).float())
         for norm in norms:
-            norm.running_var += 0.02 * norm.running_var.mean()  # a dead channel's would be zero
+            norm.running_var += 0.02 * norm.running_var.mean()  # a dead channel has zero variance
     return model.eval()
 
 
@@ -217,7 +217,7 @@ def torchvision_vit() -> Any:
 
 
 def sample(shape: Shape, layout: str) -> np.ndarray:
-    """Parts of a printed page, tinted and with noise. The text detector answers noise alone with zeros."""
+    """Parts of a printed page, tinted and with noise. On pure noise the text detector gives only zeros."""
     from skimage import data
 
     rows, channels, height, width = shape if layout == "NCHW" else (shape[0], shape[3], *shape[1:3])
@@ -239,12 +239,14 @@ def compare(session: clserve.Session, path: Path, case: Case, show_profile: bool
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     peer = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    (port,) = peer.get_inputs()
-    dtype, limit = (np.float16, FLOAT16_LIMIT) if port.type == "tensor(float16)" else (np.float32, LIMIT)
+    (model_input,) = peer.get_inputs()
+    dtype, limit = (np.float16, FLOAT16_LIMIT) if model_input.type == "tensor(float16)" else (np.float32, LIMIT)
     errors, spreads = [], []
     for shape in case.shapes:
         batch = sample(shape, case.layout).astype(dtype)
-        by_row = [peer.run(None, {port.name: row[None]}) for row in batch]  # it holds a model to a fixed batch
+        by_row = [
+            peer.run(None, {model_input.name: row[None]}) for row in batch
+        ]  # ONNX Runtime enforces a fixed batch size
         spreads += map(relative_error, by_row[0], by_row[1]) if len(batch) > 1 else []
         results = session.run(model, batch, case.layout)
         outputs = results.values() if isinstance(results, dict) else [results]
@@ -253,8 +255,8 @@ def compare(session: clserve.Session, path: Path, case: Case, show_profile: bool
     error, spread = np.max(errors), np.min(spreads)  # unlike max() and min(), they keep a NaN
     is_right = bool(error < limit and spread > 10 * limit) and model.rows_independent
     rows = "independent" if model.rows_independent else "mixed"
-    verdict = "ok" if is_right else "FAILED"
-    print(f"{path.stem:40} {error:8.1e} {spread:8.1e} {len(profile):8}  {rows:12} {verdict}", flush=True)
+    status = "ok" if is_right else "FAILED"
+    print(f"{path.stem:40} {error:8.1e} {spread:8.1e} {len(profile):8}  {rows:12} {status}", flush=True)
     if show_profile:
         print(profile)
     return is_right

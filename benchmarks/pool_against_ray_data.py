@@ -1,9 +1,9 @@
 """The same engine on the CPU, in a pool and in Ray Data's `map_batches`. It needs `pip install ".[data]"`.
 
 Both sides run a ResNet stem over uint8 photos on one Ray, and bring every result to this process, in any order. Ray
-Data first tries each of its settings, and then takes turns with the pool at the best. It is also spared two costs:
+Data is tried with each of its settings, and the best is interleaved with the pool. It is also spared two costs:
 its input is already in the object store, one block for each batch, and the clock starts only once results flow,
-after its actors have started. The pool is given plain arrays, and copies them on the clock. It runs with its default
+after its actors have started. The pool is given plain arrays, and its copies are timed. It runs with its default
 of one worker, and with one for each core. The target is a pool at least as fast as Ray Data.
 """
 
@@ -13,7 +13,7 @@ import os
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,9 +21,10 @@ import numpy as np
 import ray
 
 from clserve import Pool, Predictor, ops
+from clserve.bench.timing import run_interleaved, speed_ratio
 
 DISTINCT_BATCHES = 4
-FEWEST_BATCHES, MOST_BATCHES = 24, 200
+MIN_BATCHES, MAX_BATCHES = 24, 200
 
 
 class Setting(NamedTuple):
@@ -84,11 +85,11 @@ def measure(results: Iterable[tuple[int, np.ndarray]], expected: list[np.ndarray
     return Timing(images / (steady[-1][0] - steady[0][0]), arrivals[-1][0] - began)
 
 
-def quieten_ray_data() -> None:
+def silence_ray_data() -> None:
     warnings.filterwarnings("ignore", module="ray")
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
-    context.wait_for_min_actors_s = 120  # so that no actor is still starting on the clock
+    context.wait_for_min_actors_s = 120  # so that no actor is still starting while it is timed
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
@@ -107,12 +108,12 @@ def main() -> None:
 
     # The pool comes first, so that Ray Data runs on its private Ray. An idle pool reserves and uses no CPU.
     with Pool(device="cpu", address="local") as pool:
-        quieten_ray_data()
+        silence_ray_data()
         answers = pool.map(op, distinct, layout="NHWC")
         reference = np.asarray(op.reference(distinct[0][:1], "NHWC"))
         np.testing.assert_allclose(answers[0][:1], reference, rtol=1e-4, atol=1e-5)
-        pace = measure(pool.imap_unordered(op, distinct * 2, layout="NHWC"), answers * 2).rate / options.rows
-        repeats = int(np.clip(pace * options.seconds, FEWEST_BATCHES, MOST_BATCHES)) // DISTINCT_BATCHES
+        batch_rate = measure(pool.imap_unordered(op, distinct * 2, layout="NHWC"), answers * 2).rate / options.rows
+        repeats = int(np.clip(batch_rate * options.seconds, MIN_BATCHES, MAX_BATCHES)) // DISTINCT_BATCHES
         batches, expected = distinct * repeats, answers * repeats
         blocks = [
             ray.data.block.BlockAccessor.batch_to_block({"index": np.full(options.rows, index), "image": batch})
@@ -132,23 +133,24 @@ def main() -> None:
 
         with Pool(cores, "cpu") as divided:
             divided.map(op, distinct * cores, layout="NHWC")
-            sides: dict[str, Callable[[], Iterable[tuple[int, np.ndarray]]]] = {
-                "Ray Data": partial(in_ray_data, best),
-                "Pool()": partial(pool.imap_unordered, op, batches, layout="NHWC"),
-                f"Pool({cores})": partial(divided.imap_unordered, op, batches, layout="NHWC"),
-            }
-            timings: dict[str, list[Timing]] = {side: [] for side in sides}
-            for _ in range(options.rounds):
-                for side, run in sides.items():
-                    timings[side].append(measure(run(), expected))
-                    if side == "Ray Data":
-                        time.sleep(0.3)  # for its actors to end
 
-    print(f"Medians of {options.rounds} turns, with Ray Data at {best}. Every result was checked.")
-    print(f"  {'':<9} {'images/s':>8} {'x Ray Data':>11} {'whole call':>11}  each turn")
+            def time_ray_data() -> Timing:
+                timing = measure(in_ray_data(best), expected)
+                time.sleep(0.3)  # for its actors to end
+                return timing
+
+            sides = {
+                "Ray Data": time_ray_data,
+                "Pool()": lambda: measure(pool.imap_unordered(op, batches, layout="NHWC"), expected),
+                f"Pool({cores})": lambda: measure(divided.imap_unordered(op, batches, layout="NHWC"), expected),
+            }
+            timings = run_interleaved(sides, options.rounds)
+
+    print(f"Medians of {options.rounds} rounds, with Ray Data at {best}. Every result was checked.")
+    print(f"  {'':<9} {'images/s':>8} {'x Ray Data':>11} {'whole call':>11}  each round")
     for side, runs in timings.items():
         rate, seconds = map(statistics.median, zip(*runs, strict=True))
-        lead = statistics.median(own.rate / peer.rate for own, peer in zip(runs, timings["Ray Data"], strict=True))
+        lead = speed_ratio([1 / run.rate for run in runs], [1 / run.rate for run in timings["Ray Data"]]).median
         print(f"  {side:<9} {rate:8,.0f} {lead:11.2f} {seconds:9.1f} s ", *(f"{own.rate:,.0f}" for own in runs))
     print(f"Load average: {load_before:.1f} before, {os.getloadavg()[0]:.1f} after.")
 

@@ -6,12 +6,12 @@ python benchmarks/pool_overhead.py [--device cpu] [--milliseconds 50]
 import argparse
 import math
 import statistics
-import time
 
 import numpy as np
-from pool_timing import check, interleave, machine, random_conv, speed_ratio
+from pool_timing import check, interleave, machine, random_conv
 
 from clserve import Pool, Session, ops
+from clserve.bench.timing import speed_ratio, time_calls
 
 BATCHES = 24
 ROUNDS = 21
@@ -32,12 +32,9 @@ def photos(seed: int, rows: int) -> np.ndarray:
 
 
 def rows_that_take(session: Session, seconds: float) -> int:
-    """By the quickest of several runs, so that no batch is likely to be shorter."""
-    batch, taken = photos(0, 8), []
-    for _ in range(8):
-        start = time.perf_counter()
-        session.run(NETWORK, batch, "NHWC")
-        taken.append(time.perf_counter() - start)
+    """Estimated from the fastest of several runs, so that a batch takes at least this long."""
+    batch = photos(0, 8)
+    taken = time_calls(lambda: session.run(NETWORK, batch, "NHWC"), 8)
     return math.ceil(len(batch) * seconds / min(taken))
 
 

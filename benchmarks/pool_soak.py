@@ -13,10 +13,10 @@ from pool_timing import check, machine, random_conv
 from clserve import Pool
 
 OPS = 500
-BATCHES_FOR_AN_OP = 100
+BATCHES_PER_OP = 100
 READINGS = 10
-# The caches of ops and plans are full by this reading, and so what grows afterwards is a leak.
-SETTLED = 3
+# The caches of ops and plans are full after this many readings, so any later growth is a leak.
+WARM_READINGS = 3
 TOLERANCE = 1.05
 
 
@@ -31,8 +31,8 @@ def run_one_op(pool: Pool, seed: int) -> None:
     op = random_conv(seed, 64, 64, stride=4)  # 147 KB of weights, 74 MB for all
     random = np.random.default_rng(seed)
     image, small = (random.standard_normal((1, 64, size, size), np.float32) for size in (32, 8))
-    inputs = [np.repeat(image, 5, axis=0), *[small] * 9] * (BATCHES_FOR_AN_OP // 20)
-    expected = [np.repeat(op.reference(image), 5, axis=0), *[op.reference(small)] * 9] * (BATCHES_FOR_AN_OP // 20)
+    inputs = [np.repeat(image, 5, axis=0), *[small] * 9] * (BATCHES_PER_OP // 20)
+    expected = [np.repeat(op.reference(image), 5, axis=0), *[op.reference(small)] * 9] * (BATCHES_PER_OP // 20)
     check(list(pool.imap(op, inputs, timeout=60)), expected)
     check([future.result() for future in [pool.submit(op, batch) for batch in inputs]], expected)
 
@@ -51,11 +51,11 @@ def main() -> None:
             run_one_op(pool, seed=count)
             if count % (OPS // READINGS) == 0:
                 readings.append([private_megabytes(pid) for pid in pids.values()])
-                progress = f"{count * BATCHES_FOR_AN_OP:8}{count:6}{time.monotonic() - start:9.0f}"
+                progress = f"{count * BATCHES_PER_OP:8}{count:6}{time.monotonic() - start:9.0f}"
                 print(progress + "".join(f"{megabytes:14.1f}" for megabytes in readings[-1]), flush=True)
         if pool.workers != workers:
             raise SystemExit("A worker was replaced.")
-    ratios = np.median(readings[-3:], axis=0) / np.median(readings[SETTLED : SETTLED + 3], axis=0)
+    ratios = np.median(readings[-3:], axis=0) / np.median(readings[WARM_READINGS : WARM_READINGS + 3], axis=0)
     print("The last three readings against the three after the caches filled:")
     print(", ".join(f"{name} {ratio:.3f}x" for name, ratio in zip(pids, ratios, strict=True)))
     if max(ratios) > TOLERANCE:

@@ -1,13 +1,14 @@
-"""What the pool's benchmarks share: an op, and a way to time sides against each other."""
+"""What the pool's benchmarks share: an op, and timed runs whose results are checked."""
 
 import os
-import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from clserve import ops
+from clserve.bench.timing import run_interleaved, timed
+from clserve.bench.timing import speed_ratio as speed_ratio
 
 
 def random_conv(seed: int, inputs: int, outputs: int, stride: int = 1) -> ops.Conv:
@@ -24,22 +25,14 @@ def check(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> None
 def interleave(
     sides: Mapping[str, Callable[[], list[np.ndarray]]], expected: Sequence[np.ndarray], rounds: int
 ) -> dict[str, list[float]]:
-    """Each side's seconds in each round, after one to warm up. The order turns round, and every result is checked."""
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
-    for number in range(rounds + 1):
-        for name in list(sides)[:: 1 if number % 2 else -1]:
-            start = time.perf_counter()
-            results = sides[name]()
-            seconds[name].append(time.perf_counter() - start)
-            check(results, expected)
-            del results
-    return {name: taken[1:] for name, taken in seconds.items()}
+    """Each side's seconds in each round, after one to warm up. Every result is checked."""
 
+    def checked_seconds(side: Callable[[], list[np.ndarray]]) -> float:
+        seconds, results = timed(side)
+        check(results, expected)
+        return seconds
 
-def speed_ratio(seconds: Sequence[float], baseline: Sequence[float]) -> str:
-    """The median of the rounds' own ratios, which a slow drift of the machine does not move, and their range."""
-    ratios = [theirs / ours for ours, theirs in zip(seconds, baseline, strict=True)]
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return run_interleaved({name: partial(checked_seconds, side) for name, side in sides.items()}, rounds, warm_up=1)
 
 
 def machine() -> str:

@@ -4,13 +4,13 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import headline
-from benchmarks.headline import fresh
+from benchmarks.headline import cold_start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=headline.__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=("gpu", "cpu", "chart"))
-    parser.add_argument("--rounds", type=int, default=7, help="turns of each side")
+    parser.add_argument("--rounds", type=int, default=7, help="timed runs of each side")
     parser.add_argument("--detector", type=Path, help="PP-OCRv4's text detector, in place of downloading it")
     options = parser.parse_args()
     if options.what == "chart":
@@ -18,7 +18,7 @@ def main() -> None:
 
         return chart.draw()
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(fresh.empty_caches(scratch))
+        os.environ.update(cold_start.empty_caches(scratch))
         from benchmarks.headline import cpu, gpu
 
         if options.what == "gpu":

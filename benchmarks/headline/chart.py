@@ -1,4 +1,4 @@
-"""Draws the speeds in the tables of docs/performance.md, so that the two cannot disagree."""
+"""Draws the speeds in the tables of docs/performance.md, so that the chart always matches them."""
 
 import re
 from html import escape
@@ -12,7 +12,7 @@ _LEFT, _UNIT, _STEP, _WIDTH = 430, 100, 22, 850
 def svg() -> str:
     parts, y = [], 10
     for section in (DOCS / "performance.md").read_text().split("\n## "):
-        # A first result is a wait, not a speed, and would dwarf the rest.
+        # The time to a first result is a latency, and its ratio would dwarf the other bars.
         if not (rows := [row for row in _ROW.findall(section) if "first result" not in row[0]]):
             continue
         y += _STEP

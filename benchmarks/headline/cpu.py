@@ -1,5 +1,6 @@
-"""The CPU's rows."""
+"""The CPU benchmarks: clserve against ONNX Runtime and OpenVINO, host array to host array."""
 
+import statistics
 import subprocess
 import sys
 import time
@@ -13,12 +14,13 @@ from PIL import Image
 from skimage import data
 
 import clserve
-from benchmarks.headline import fresh, networks, peaks, runners, turns
-from benchmarks.headline.turns import OWN
+from benchmarks.headline import cold_start, networks, peaks, report, runners
+from clserve.bench.results import OWN
+from clserve.bench.timing import run_interleaved, time_calls
 
 ORT, OPENVINO = "ONNX Runtime", "OpenVINO"
-_PAUSE_SECONDS = 0.3  # for the threads of the side before, which spin
-_TURN_SECONDS = 0.5
+_PAUSE_SECONDS = 0.3  # until the previous side's threads stop spinning
+_ROUND_SECONDS = 0.5
 
 
 def measure(folder: Path, rounds: int, detector: Path | None) -> None:
@@ -35,22 +37,19 @@ def measure(folder: Path, rounds: int, detector: Path | None) -> None:
         sides = {OWN: partial(session.run, models[name][0]), ORT: runners.onnx_runtime(file, threads)}
         sides[OPENVINO] = runners.openvino(file, threads, x.shape)
         expected = sides[ORT](x)
-        turns.check(name, {side: turns.error(sides[side](x), expected) for side in (OWN, OPENVINO)}, 1e-4)
-        lines += turns.rows(
-            name, turns.in_turns({side: partial(_seconds, run, x) for side, run in sides.items()}, rounds)
-        )
-    turns.print_speeds(lines)
-    fresh.print_memory({side: fresh.in_new_process(side, "cpu", work["ResNet-50"][0], threads) for side in sides})
+        report.check(name, {side: report.error(sides[side](x), expected) for side in (OWN, OPENVINO)}, 1e-4)
+        timers = {side: partial(_seconds, run, x) for side, run in sides.items()}
+        lines += report.rows(name, run_interleaved(timers, rounds, warm_up=1))
+    report.print_speeds(lines)
+    cold_start.print_memory(
+        {side: cold_start.in_new_process(side, "cpu", work["ResNet-50"][0], threads) for side in sides}
+    )
     peaks.print_layers(session, models, "NCHW")
 
 
 def _seconds(run: runners.Runner, x: np.ndarray) -> float:
     time.sleep(_PAUSE_SECONDS)
-    started, calls = time.perf_counter(), 0
-    while (taken := time.perf_counter() - started) < _TURN_SECONDS:
-        run(x)
-        calls += 1
-    return taken / calls
+    return statistics.mean(time_calls(partial(run, x), 1, _ROUND_SECONDS))
 
 
 def _pages() -> np.ndarray:

@@ -9,7 +9,7 @@ from torch import nn
 
 
 class UNet(nn.Module):
-    """Ronneberger's, from 64 to 1,024 channels, with the padding and batch norm that it is now given."""
+    """Ronneberger's, from 64 to 1,024 channels, with the padding and batch norm of modern implementations."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,13 +42,13 @@ MAKERS = {"ResNet-50": torchvision.models.resnet50, "MobileNetV2": torchvision.m
 
 
 def network(name: str) -> nn.Module:
-    """Seeded weights, with batch norm measured on random images, so that every layer sees numbers of a usual size."""
+    """Seeded weights, with batch norm measured on random images, so that activations have a typical scale."""
     torch.manual_seed(0)
     module = MAKERS[name]()
     for layer_name, layer in module.named_modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
-            # Untrained layers amplify rounding unless most of their units are on, and their branches are small.
+            # Untrained layers amplify rounding unless most ReLUs are active and the residual branches are small.
             nn.init.constant_(layer.weight, 0.2 if layer_name.endswith("bn3") else 1.0)
             nn.init.uniform_(layer.bias, 0.0, 0.0 if layer_name.endswith("bn3") else 1.5)
     with torch.no_grad():

@@ -1,34 +1,33 @@
-"""Each class of layer against what the device does at best: a large matrix product, and a large copy."""
+"""Compares each class of layer with the device's peaks, as measured by a large GEMM and a large copy."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 
-from benchmarks.headline.turns import print_table
+from benchmarks.headline.report import print_table
 from clserve import Session
+from clserve.bench.timing import time_calls
 from clserve.ops import Op
+from clserve.runtime.session import engine_of
 from clserve.runtime.tuning.tuner import choices_of
 
 _CONVOLUTIONS = ("simd", "tensor_core", "tiled", "depthwise")
 
 
 def _best_seconds(work: Callable[[], object], device: str) -> float:
-    def once() -> float:
-        started = time.perf_counter()
+    def ten_calls() -> None:
         for _ in range(10):
             work()
         if device == "cuda":
             torch.cuda.synchronize()
-        return (time.perf_counter() - started) / 10
 
-    return min(once() for _ in range(5))
+    return min(time_calls(ten_calls, 5)) / 10
 
 
 def _peaks(device: str) -> tuple[float, float]:
-    """Operations, and bytes read and written, in a second."""
+    """FLOP/s, and bytes read and written per second."""
     side, dtype = (8192, torch.float16) if device == "cuda" else (1536, torch.float32)
     a, b = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(2))
     # On some CPUs NumPy's BLAS is the faster one.
@@ -52,7 +51,7 @@ def print_layers(session: Session, work: Mapping[str, tuple[Op, np.ndarray]], la
     print(f"\nPeaks: {peak_flops / 1e9:,.0f} GFLOP/s, and {peak_bytes / 1e9:,.0f} GB/s.")
     lines = []
     for name, (op, x) in work.items():
-        layers, totals = iter(choices_of(op, x, layout, session._engine.target)), defaultdict(lambda: np.zeros(3))
+        layers, totals = iter(choices_of(op, x, layout, engine_of(session).target)), defaultdict(lambda: np.zeros(3))
         for row in session.profile(op, x, layout):
             is_convolution = row.family in _CONVOLUTIONS
             kind = _class_of(next(layers).layer) if is_convolution else "Pooling" if "pool" in row.family else "Other"

@@ -1,4 +1,4 @@
-"""Each peer at its best, as a function from a batch to its result. Each imports its library only when asked."""
+"""Each peer with its fastest settings, as a function from a batch to its result. Imports are lazy."""
 
 import copy
 import sys
@@ -23,7 +23,7 @@ def onnx_runtime(model: Path, threads: int) -> Runner:
 
 
 def openvino(model: Path, threads: int, shape: tuple[int, ...]) -> Runner:
-    sys.modules["openvino_telemetry"] = None  # it would report to its makers
+    sys.modules["openvino_telemetry"] = None  # blocks its telemetry
     import openvino
 
     core = openvino.Core()

@@ -1,5 +1,6 @@
-"""What the sides of a comparison share: the work, and the way that they are timed."""
+"""The sides of a comparison: each is one library, set up to run the same workload."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -7,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clserve.bench.timing import run_interleaved, time_calls
 from clserve.ops import Op
 from clserve.ops.spec import Layout
 
 _IDLE_SECONDS = 0.015  # longer than a tick of the clock that counts the threads' CPU time
 _IDLE_CHECKS = 30
-_FEWEST_CALLS = 3
+_MIN_CALLS = 3
 
 
 class Work(NamedTuple):
@@ -27,9 +29,9 @@ class Work(NamedTuple):
 
 
 class Side(NamedTuple):
-    """One library, ready to do the work."""
+    """One library, ready to run the workload."""
 
-    result: np.ndarray  # its checked rows, in the work's layout
+    result: np.ndarray  # its checked rows, in the workload's layout
     time_block: Callable[[], list[float]]  # warms up, and gives seconds for each call of a short block
 
 
@@ -44,14 +46,8 @@ QUICK = Effort(rounds=1, block_seconds=0.02, block_calls=10)
 
 
 def interleaved_medians(sides: Mapping[str, Side], rounds: int) -> dict[str, float]:
-    """Sides take turns, in a rotating order, so that a drift in the machine's speed falls on all alike."""
-    names = list(sides)
-    samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
-            samples[name] += sides[name].time_block()
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+    blocks = run_interleaved({name: side.time_block for name, side in sides.items()}, rounds)
+    return {name: statistics.median(itertools.chain(*seconds)) for name, seconds in blocks.items()}
 
 
 def host_side(call: Callable[[], np.ndarray], work: Work, effort: Effort) -> Side:
@@ -61,13 +57,7 @@ def host_side(call: Callable[[], np.ndarray], work: Work, effort: Effort) -> Sid
 def time_on_host(call: Callable[[], object], effort: Effort) -> list[float]:
     _wait_until_idle()
     call()
-    seconds: list[float] = []
-    deadline = time.perf_counter() + effort.block_seconds
-    while len(seconds) < _FEWEST_CALLS or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return seconds
+    return time_calls(call, _MIN_CALLS, effort.block_seconds)
 
 
 def _wait_until_idle() -> None:

@@ -1,11 +1,12 @@
-"""How sides are checked, timed in turns and reported."""
+"""Checks each side's error, and prints the results as Markdown tables."""
 
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-OWN = "clserve"
+from clserve.bench.results import OWN
+from clserve.bench.timing import speed_ratio
 
 
 def error(found: np.ndarray, expected: np.ndarray) -> float:
@@ -13,29 +14,20 @@ def error(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def check(title: str, errors: Mapping[str, float], limit: float) -> None:
-    """Rounding adds up over a network, so clserve may pass a layer's limit where a peer is about as far off."""
+    """Rounding adds up over a network, so clserve may exceed the limit if a peer's error is about as large."""
     print(f"{title}, relative L2 errors:", ", ".join(f"{side} {value:.1e}" for side, value in errors.items()))
     if not errors[OWN] <= max(limit, *(1.5 * value for side, value in errors.items() if side != OWN)):
         raise SystemExit("clserve's result is wrong.")
 
 
-def in_turns(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """The seconds that each side reports in each round, after one to warm up. The order turns round."""
-    seconds: dict[str, list[float]] = {side: [] for side in sides}
-    for number in range(rounds + 1):
-        for side in list(sides)[:: 1 if number % 2 else -1]:
-            seconds[side].append(sides[side]())
-    return {side: taken[1:] for side, taken in seconds.items()}
-
-
 def rows(work: str, seconds: Mapping[str, Sequence[float]]) -> list[list[str]]:
-    """The ratio is the median of the rounds' own, which a slow drift of the machine does not move."""
+    """A table row for each peer."""
     found = []
     for peer in (side for side in seconds if side != OWN):
-        ratios = [theirs / ours for ours, theirs in zip(seconds[OWN], seconds[peer], strict=True)]
+        ratio = speed_ratio(seconds[OWN], seconds[peer])
         times = [_in_units(statistics.median(seconds[side])) for side in (OWN, peer)]
-        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" * (len(ratios) > 1)
-        found.append([work, peer, *times, f"{statistics.median(ratios):.2f}\N{MULTIPLICATION SIGN}{spread}"])
+        spread = f" ({ratio.low:.2f} to {ratio.high:.2f})" * (len(seconds[peer]) > 1)
+        found.append([work, peer, *times, f"{ratio.median:.2f}\N{MULTIPLICATION SIGN}{spread}"])
     return found
 
 

@@ -1,4 +1,4 @@
-"""What only a new process can tell: the time to a first result, and memory. It runs ResNet-50, host to host."""
+"""Measures ResNet-50 in a new process, host array to host array: the time to its first result, and its memory."""
 
 import json
 import os
@@ -13,17 +13,18 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.headline import runners
-from benchmarks.headline.turns import OWN, print_table
+from benchmarks.headline.report import print_table
+from clserve.bench.results import OWN
 
 
 def empty_caches(folder: str) -> dict[str, str]:
-    """Variables under which nothing that was tuned is used, and a first result is a first."""
+    """Environment variables that point every library's compile and tuning cache at an empty folder."""
     variables = "CLSERVE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
     return {variable: str(Path(folder, variable.lower())) for variable in variables}
 
 
 def in_new_process(side: str, device: str, model: Path, threads: int = 0) -> dict[str, float]:
-    command = [sys.executable, "-m", "benchmarks.headline.fresh", side, device, str(model), str(threads)]
+    command = [sys.executable, "-m", "benchmarks.headline.cold_start", side, device, str(model), str(threads)]
     with tempfile.TemporaryDirectory() as scratch:
         said = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=os.environ | empty_caches(scratch))
     return json.loads(said.splitlines()[-1])
@@ -39,7 +40,7 @@ def print_memory(found: dict[str, dict[str, float]]) -> None:
 
 
 def _peak_host_megabytes() -> float:
-    """Some sandboxes keep no peak, and then it is the present size."""
+    """Falls back to the current size, since some sandboxes report no peak."""
     sizes = re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())
     return max(map(int, sizes)) * 1024 / 1e6
 
@@ -49,15 +50,17 @@ def _device_megabytes() -> float:
     return int(subprocess.check_output(query)) * 2**20 / 1e6
 
 
-def _ready(
+def _prepare(
     side: str, device: str, model: Path, threads: int, x: np.ndarray
 ) -> tuple[runners.Runner, Callable[[], int]]:
-    """What runs a batch, and what gives the bytes of the side's tensors on the device."""
+    """Two functions: one runs a batch, and one gives the bytes of the side's tensors on the device."""
     if side == OWN:
         import clserve
+        from clserve.runtime.session import engine_of
 
         session, op = clserve.Session(device, "fp16" if device == "gpu" else "fp32"), clserve.load(model)
-        return lambda x: session.run(op, x, "NHWC" if device == "gpu" else "NCHW"), lambda: session._engine.memory_bytes
+        layout = "NHWC" if device == "gpu" else "NCHW"
+        return lambda x: session.run(op, x, layout), lambda: engine_of(session).memory_bytes
     if device == "cpu":
         run = runners.openvino(model, threads, x.shape) if side == "OpenVINO" else runners.onnx_runtime(model, threads)
         return run, lambda: 0
@@ -75,12 +78,12 @@ def _main(side: str, device: str, model: Path, threads: int) -> None:
     x = np.resize(np.random.default_rng(0).standard_normal(shape[1:]).astype(dtype), shape)
     idle = _device_megabytes() if device == "gpu" else 0
     if "orch" in side:
-        import torchvision  # noqa: F401  (its seconds are not counted)
+        import torchvision  # noqa: F401  (imported before the timer starts)
     started = time.perf_counter()
-    run, tensor_bytes = _ready(side, device, model, threads, x)
+    run, tensor_bytes = _prepare(side, device, model, threads, x)
     run(x)
     found = {"first": time.perf_counter() - started}
-    if torch := sys.modules.get("torch"):  # what cuDNN's search for algorithms took does not count
+    if torch := sys.modules.get("torch"):  # leave out the memory of cuDNN's autotuning
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     for times, batches in ((1, 2), (10, 27)):
