@@ -26,6 +26,7 @@ def test_the_examples(tmp_path, monkeypatch):
         path.write_text(text)
         SCHEMA.validate(read_document(path))
     exec("\n".join(blocks("python")), {})
+    assert clserve.load("stem.yaml").layers[1].weight.shape == (64, 3, 7, 7)
     assert clserve.load("edges.json").reference(np.ones((1, 1, 3, 3))).max() == 0
 
     layers = "[{op: GlobalAvgPool}, {layers: [{op: Conv, name: conv1, weight: conv1.weight, bias: bn1.biass}]}]"
