@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from clserve import ops
 from clserve.errors import Error
 from clserve.ops.convolution import Convolution
+from clserve.ops.interface import layers_of, pad_pairs, quantization_of
 from clserve.ops.pooling import GlobalPooling, WindowPooling
 from clserve.ops.spec import FLOAT32, Layout
 
@@ -26,7 +27,7 @@ class NoOnnxForm(Error):
 
 def as_onnx(op: ops.Op, shape: Sequence[int], dtype: np.dtype, layout: Layout = "NCHW") -> ModelProto:
     """A model with one input of this shape, dtype and layout, and one output. Its weights are float32."""
-    graph = _Graph()
+    graph = _GraphBuilder()
     output = _layer(graph, op, INPUT, len(shape), dtype, layout)
     inputs = [helper.make_tensor_value_info(INPUT, helper.np_dtype_to_tensor_dtype(dtype), shape)]
     outputs = [helper.make_empty_tensor_value_info(output)]
@@ -37,7 +38,7 @@ def as_onnx(op: ops.Op, shape: Sequence[int], dtype: np.dtype, layout: Layout = 
     )
 
 
-class _Graph:
+class _GraphBuilder:
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
@@ -60,10 +61,10 @@ class _Graph:
         return name
 
 
-def _layer(graph: _Graph, op: ops.Op, x: str, rank: int, dtype: np.dtype, layout: Layout) -> str:
+def _layer(graph: _GraphBuilder, op: ops.Op, x: str, rank: int, dtype: np.dtype, layout: Layout) -> str:
     match op:
         case ops.Sequential():
-            for layer in op._leaves():
+            for layer in layers_of(op):
                 x = _layer(graph, layer, x, rank, dtype, layout)
                 dtype = FLOAT32 if isinstance(layer, ops.Normalize) else dtype
             return x
@@ -82,12 +83,12 @@ def _layer(graph: _Graph, op: ops.Op, x: str, rank: int, dtype: np.dtype, layout
     raise NoOnnxForm(f"{type(op).__name__} has no translation to ONNX")
 
 
-def _pad(graph: _Graph, op: ops.Pad, x: str, rank: int, dtype: np.dtype, layout: Layout) -> str:
+def _pad(graph: _GraphBuilder, op: ops.Pad, x: str, rank: int, dtype: np.dtype, layout: Layout) -> str:
     if op.mode == "symmetric":
         raise NoOnnxForm("ONNX has no symmetric padding")
     if op.mode == "wrap":
         graph.opset = _OPSET_OF_WRAP_AND_DILATED_AVERAGE
-    pairs = np.array(op._pairs(rank), np.int64)
+    pairs = np.array(pad_pairs(op, rank), np.int64)
     pairs = pairs[["NCHW".index(axis) for axis in layout]] if rank == 4 else pairs
     return graph.add("Pad", x, pairs.T.ravel(), np.array(op.value, dtype), mode=op.mode)
 
@@ -100,9 +101,9 @@ def _window(op: Convolution | WindowPooling) -> dict[str, Any]:
     return window | {"pads": [top, left, bottom, right]}
 
 
-def _convolution(graph: _Graph, op: Convolution, x: str, dtype: np.dtype) -> str:
-    if op._quantization:
-        return _quantized_convolution(graph, op, op._quantization, x, dtype)
+def _convolution(graph: _GraphBuilder, op: Convolution, x: str, dtype: np.dtype) -> str:
+    if quantization := quantization_of(op):
+        return _quantized_convolution(graph, op, quantization, x, dtype)
     inputs = [x, op.weight] if op.bias is None else [x, op.weight, op.bias]
     if isinstance(op, ops.Deconv):
         y = graph.add("ConvTranspose", *inputs, group=op.groups, output_padding=op.output_padding, **_window(op))
@@ -113,7 +114,9 @@ def _convolution(graph: _Graph, op: Convolution, x: str, dtype: np.dtype) -> str
     return _activation(graph, op.activation, y) if op.activation else y
 
 
-def _quantized_convolution(graph: _Graph, op: Convolution, scales: ops.Quantization, x: str, dtype: np.dtype) -> str:
+def _quantized_convolution(
+    graph: _GraphBuilder, op: Convolution, scales: ops.Quantization, x: str, dtype: np.dtype
+) -> str:
     if isinstance(op, ops.Deconv):
         raise NoOnnxForm("ONNX has no quantized transposed convolution")
     weight_scale, weight_zero = np.broadcast_arrays(scales.weight[0], np.array(scales.weight[1], op.weight.dtype))
@@ -126,7 +129,7 @@ def _quantized_convolution(graph: _Graph, op: Convolution, scales: ops.Quantizat
     return graph.add("QuantizeLinear", clamped, *result)
 
 
-def _batch_norm(graph: _Graph, op: ops.ConvBN, x: str) -> str:
+def _batch_norm(graph: _GraphBuilder, op: ops.ConvBN, x: str) -> str:
     if op.training_outputs:
         raise NoOnnxForm("ONNX has no operator with ConvBN's training outputs")
     statistics = (0.0, 1.0) if op.mean is None or op.var is None else (op.mean, op.var)
@@ -136,7 +139,7 @@ def _batch_norm(graph: _Graph, op: ops.ConvBN, x: str) -> str:
     return graph.add("BatchNormalization", x, *inputs, epsilon=op.eps)
 
 
-def _activation(graph: _Graph, activation: ops.Activation, x: str) -> str:
+def _activation(graph: _GraphBuilder, activation: ops.Activation, x: str) -> str:
     match activation.kind:
         case "relu6":
             return graph.add("Clip", x, 0.0, 6.0)
@@ -153,7 +156,7 @@ def _activation(graph: _Graph, activation: ops.Activation, x: str) -> str:
             return graph.add({"relu": "Relu", "sigmoid": "Sigmoid", "tanh": "Tanh", "hardswish": "HardSwish"}[kind], x)
 
 
-def _window_pool(graph: _Graph, op: WindowPooling, x: str) -> str:
+def _window_pool(graph: _GraphBuilder, op: WindowPooling, x: str) -> str:
     window: dict[str, Any] = _window(op) | {"kernel_shape": op.kernel_size, "ceil_mode": op.ceil_mode}
     if not isinstance(op, ops.AvgPool | ops.L2Pool):
         return graph.add("MaxPool", x, **window)
@@ -164,7 +167,7 @@ def _window_pool(graph: _Graph, op: WindowPooling, x: str) -> str:
     return graph.add("Sqrt", mean) if isinstance(op, ops.L2Pool) else mean
 
 
-def _global_pool(graph: _Graph, op: GlobalPooling, x: str, layout: Layout) -> str:
+def _global_pool(graph: _GraphBuilder, op: GlobalPooling, x: str, layout: Layout) -> str:
     is_max = isinstance(op, ops.GlobalMaxPool)
     terms = graph.add("Mul", x, x) if isinstance(op, ops.GlobalL2Pool) else x
     if layout == "NHWC":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from clserve.ops.base import Given, each
+from clserve.ops.batches import Given, each
 from clserve.ops.spec import Spec
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from clserve.graph.signature import InputSpec
 from clserve.graph.stacking import stack
 from clserve.graph.tracer import Tracer
 from clserve.ops import Op
-from clserve.ops.base import Batch, Given, Specs, each
+from clserve.ops.batches import Batch, Given, Specs, each
 from clserve.ops.fields import read_only
 from clserve.ops.spec import FLOAT64, Layout, Spec, as_nchw, from_nchw
 

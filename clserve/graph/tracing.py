@@ -9,7 +9,7 @@ from clserve.graph.graph import Graph, Value, Values, constant, values_of
 from clserve.graph.model import Model
 from clserve.graph.tracer import Tracer
 from clserve.ops import ConvBN, Deconv, Normalize, Op, Pad, Sequential
-from clserve.ops.base import Given, each
+from clserve.ops.batches import Given, each
 from clserve.ops.convolution import Convolution
 from clserve.ops.pooling import Pooling
 from clserve.ops.quantization import multipliers, output_range

@@ -1,24 +1,18 @@
-"""What every op can say about itself."""
+"""The base class of all ops."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
 from clserve.errors import InputError
+from clserve.ops.batches import Batch as Batch
+from clserve.ops.batches import Specs, as_batch, check_batch
+from clserve.ops.batches import each as each
 from clserve.ops.frozen import Frozen
-from clserve.ops.spec import Layout, Spec, as_nchw, from_nchw
-
-Specs = Spec | dict[str, Spec]
-Batch = np.ndarray | dict[str, np.ndarray]
-Given = Spec | Mapping[str, Spec | np.ndarray]  # what a plan depends on: inputs' specs, and parameters' data
-T = TypeVar("T")
-
-
-def each(one_or_several: T | Mapping[str, T]) -> list[T]:
-    return list(one_or_several.values()) if isinstance(one_or_several, Mapping) else [one_or_several]
+from clserve.ops.spec import Layout, as_nchw, from_nchw
 
 
 class Op(Frozen):
@@ -38,7 +32,6 @@ class Op(Frozen):
 
     def reference(self, batch: object, layout: Layout = "NCHW") -> Batch:
         """The result by definition, from NumPy in float64. It is slow, and exists to check kernels."""
-        from clserve.ops.batches import as_batch, check_batch
 
         def as_image(array: np.ndarray) -> np.ndarray:
             return as_nchw(array.astype(array.dtype.newbyteorder("=")), layout)

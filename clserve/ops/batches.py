@@ -2,26 +2,37 @@
 
 from collections.abc import Mapping
 from itertools import product
-from typing import get_args
+from typing import Any, Protocol, TypeVar, get_args
 
 import numpy as np
 
 from clserve.errors import InputError
-from clserve.ops.base import Batch, Given, Op, Specs, each
 from clserve.ops.fields import to_numpy
 from clserve.ops.limits import MAX_RANK
-from clserve.ops.spec import FLOAT32, Layout, Spec
+from clserve.ops.spec import FLOAT32, Spec
+from clserve.ops.spec import Layout as Layout
 
-__all__ = [
-    "Batch",
-    "Layout",
-    "as_batch",
-    "check_batch",
-    "check_layout",
-    "describe",
-    "may_split_rows",
-    "row_count",
-]
+Specs = Spec | dict[str, Spec]
+Batch = np.ndarray | dict[str, np.ndarray]
+Given = Spec | Mapping[str, Spec | np.ndarray]  # what a plan depends on: inputs' specs, and parameters' data
+T = TypeVar("T")
+
+
+def each(one_or_several: T | Mapping[str, T]) -> list[T]:
+    return list(one_or_several.values()) if isinstance(one_or_several, Mapping) else [one_or_several]
+
+
+class _Op(Protocol):
+    """The part of `Op` that a batch is checked against."""
+
+    @property
+    def label(self) -> str: ...
+    @property
+    def _inputs(self) -> Mapping[str, bool]: ...
+    @property
+    def _takes_dict(self) -> bool: ...
+    def _infer(self, x: Any) -> Specs: ...
+    def _keeps_rows_apart(self, rank: int) -> bool: ...
 
 
 def check_layout(layout: object) -> None:
@@ -29,7 +40,7 @@ def check_layout(layout: object) -> None:
         raise InputError(f"layout must be 'NCHW' or 'NHWC', got {layout!r}")
 
 
-def as_batch(op: Op, batch: object) -> Batch:
+def as_batch(op: _Op, batch: object) -> Batch:
     """An array, or for a model that takes several, a dict in the order of its inputs."""
     names = list(op._inputs)
     if names and isinstance(batch, Mapping) and set(batch) != set(names):
@@ -66,7 +77,7 @@ def row_count(batch: Batch) -> int:
     return next((len(array) for array in each(batch) if array.ndim), 1)
 
 
-def describe(op: Op, batch: Batch, layout: Layout) -> Given:
+def describe(op: _Op, batch: Batch, layout: Layout) -> Given:
     if not isinstance(batch, dict):
         return Spec.of(batch, layout)
     return {
@@ -75,7 +86,7 @@ def describe(op: Op, batch: Batch, layout: Layout) -> Given:
     }
 
 
-def check_batch(op: Op, batch: Batch, layout: Layout) -> Specs:
+def check_batch(op: _Op, batch: Batch, layout: Layout) -> Specs:
     """The shapes and dtypes of the results, or an `InputError` that names the likely mistake."""
     check_layout(layout)
     try:
@@ -88,12 +99,12 @@ def check_batch(op: Op, batch: Batch, layout: Layout) -> Specs:
         raise InputError(f"{op.label} cannot take this {given}: {error}.{hint}") from error.__cause__
 
 
-def may_split_rows(op: Op, rank: int) -> bool:
+def may_split_rows(op: _Op, rank: int) -> bool:
     """`op.rows_independent` for arrays of any rank: two pairs of `pads` reach the rows of a 2-D array."""
     return op._keeps_rows_apart(rank)
 
 
-def _likely_mistake(op: Op, array: np.ndarray, layout: Layout) -> str:
+def _likely_mistake(op: _Op, array: np.ndarray, layout: Layout) -> str:
     other: Layout = "NHWC" if layout == "NCHW" else "NCHW"
 
     def fits(view: np.ndarray, as_layout: Layout, dtype: np.dtype = array.dtype) -> bool:

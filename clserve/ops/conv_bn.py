@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from clserve.ops.activation import activate
-from clserve.ops.base import Batch, Specs
+from clserve.ops.batches import Batch, Specs
 from clserve.ops.convolution import ForwardConvolution
 from clserve.ops.fields import Flag, Real, RealArray
 from clserve.ops.spec import FLOAT32, Spec

@@ -8,7 +8,8 @@ from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 
 from clserve.errors import InputError
 from clserve.ops.activation import ActivationField, activate, clamp_bounds
-from clserve.ops.base import Batch, Op, Specs
+from clserve.ops.base import Op
+from clserve.ops.batches import Batch, Specs
 from clserve.ops.fields import Padding, Pair, StepPair, Whole, read_only, real_array, to_numpy
 from clserve.ops.frozen import Frozen
 from clserve.ops.quantization import QUANTIZED_DTYPES, Quantization, multipliers, requantize

@@ -42,7 +42,7 @@ class Frozen(BaseModel):
         return self.model_copy(update=update)
 
     def _given(self) -> dict[str, Any]:
-        return {field: value for field, value in self if field in self.model_fields_set}
+        return given_fields(self)
 
     def __copy__(self) -> Self:
         return self
@@ -62,6 +62,11 @@ class Frozen(BaseModel):
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         for field, value in self._given().items():
             yield field, _ArraySummary(value) if isinstance(value, np.ndarray) else value
+
+
+def given_fields(model: Frozen) -> dict[str, Any]:
+    """The arguments that the caller set, without the defaults."""
+    return {field: value for field, value in model if field in model.model_fields_set}
 
 
 class _ArraySummary:

@@ -1,8 +1,18 @@
-"""What the other packages may ask of any op. These are functions so that they are not part of an op's public API."""
+"""What the other packages may ask of an op. These are functions so that they are not part of an op's public API."""
 
 from collections.abc import Mapping
 
-from clserve.ops.base import Given, Op, Specs
+import numpy as np
+
+from clserve.ops.base import Op
+from clserve.ops.batches import Given, Specs
+from clserve.ops.conv_bn import ConvBN
+from clserve.ops.convolution import Convolution
+from clserve.ops.fields import Pair
+from clserve.ops.pad import Pad
+from clserve.ops.pooling import Pooling, Reduction, WindowPooling
+from clserve.ops.quantization import Quantization
+from clserve.ops.window import Axes
 
 
 def infer(op: Op, given: Given) -> Specs:
@@ -27,3 +37,34 @@ def takes_dict(op: Op) -> bool:
 def takes_doubles(op: Op) -> bool:
     """Whether float64 input must reach the device as it is, since an integer result depends on it."""
     return op._takes_doubles
+
+
+def nbytes_of(op: Op) -> int:
+    return op._nbytes
+
+
+def pad_pairs(op: Pad, rank: int) -> tuple[Pair, ...]:
+    return op._pairs(rank)
+
+
+def fill_value(op: Pad, dtype: np.dtype) -> np.ndarray:
+    return op._fill(dtype)
+
+
+def window_axes(op: Convolution | WindowPooling, sizes: Pair) -> Axes:
+    return op._axes(sizes)
+
+
+def reduction_of(op: Pooling) -> Reduction:
+    return op._reduction
+
+
+def quantization_of(op: Convolution) -> Quantization | None:
+    return op._quantization
+
+
+def scale_and_bias(op: Convolution, fold_batch_norm: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """For each output channel, in float64."""
+    if isinstance(op, ConvBN) and fold_batch_norm:
+        return op._as_affine()
+    return np.ones(op._out_channels), op._offsets()

@@ -14,7 +14,7 @@ from clserve.ops.limits import MAX_PAD, MAX_RANK
 from clserve.ops.spec import Spec
 
 Mode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
-_ALIASES = {"replicate": "edge", "circular": "wrap"}
+MODE_ALIASES = {"replicate": "edge", "circular": "wrap"}
 
 
 def _pads(value: object) -> int | tuple[Pair, ...]:
@@ -57,7 +57,7 @@ class Pad(Op):
     """
 
     pads: Annotated[int | tuple[Pair, ...], PlainValidator(_pads)]
-    mode: Annotated[Mode, BeforeValidator(lambda m: _ALIASES.get(m, m) if isinstance(m, str) else m)] = "constant"
+    mode: Annotated[Mode, BeforeValidator(lambda m: MODE_ALIASES.get(m, m) if isinstance(m, str) else m)] = "constant"
     value: Annotated[int | float | complex, PlainValidator(_number)] = 0
 
     @model_validator(mode="after")
@@ -113,3 +113,6 @@ class Pad(Op):
         if self.mode == "constant":
             return np.pad(kept, added, constant_values=self._fill(x.dtype))
         return np.pad(kept, added, self.mode)
+
+
+_ALIASES = MODE_ALIASES

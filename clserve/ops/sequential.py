@@ -6,7 +6,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field, InstanceOf, PrivateAttr, SerializeAsAny, field_validator, model_validator
 
 from clserve.errors import InputError
-from clserve.ops.base import Batch, Op, Specs
+from clserve.ops.base import Op
+from clserve.ops.batches import Batch, Specs
 from clserve.ops.limits import MAX_LAYERS, MAX_NESTING, MAX_RANK
 from clserve.ops.pad import Pad
 

@@ -16,8 +16,8 @@ from clserve.errors import DeviceError
 from clserve.kernels.recipe import Recipe
 from clserve.kernels.target import Precision, Target, check_precision
 from clserve.ops import Op
-from clserve.ops.base import each, require_op
-from clserve.ops.batches import Batch, as_batch, check_layout
+from clserve.ops.base import require_op
+from clserve.ops.batches import Batch, as_batch, check_layout, each
 from clserve.ops.spec import Layout, Spec
 from clserve.runtime.build.programs import BuildError, Programs, Source
 from clserve.runtime.device.discovery import opencl_device

@@ -17,8 +17,7 @@ from clserve.graph.tracing import graph_of
 from clserve.kernels.recipe import Recipe, make_recipe
 from clserve.kernels.target import Target
 from clserve.ops import Op
-from clserve.ops.base import Batch, Given, Specs, each
-from clserve.ops.batches import check_batch, describe
+from clserve.ops.batches import Batch, Given, Specs, check_batch, describe, each
 from clserve.ops.spec import FLOAT32, FLOAT64, Layout, Spec
 from clserve.runtime.build.programs import Programs, Source
 from clserve.runtime.device.capacity import Capacity, check_host_memory

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import clserve
-from clserve.ops.base import each
+from clserve.ops.batches import each
 from clserve.runtime.device.capacity import Capacity
 from tests.graph.random_graphs import RandomGraph
 from tests.support.guarded import FP32_LIMIT, LAYOUTS, assert_matches, guarded_session, in_layout

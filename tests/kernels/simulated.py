@@ -1,6 +1,6 @@
 """Runs tiny layers that between them reach every portable kernel, and prints the kernels' names.
 
-It is a script, since Oclgrind has to be the process's only driver. The argument is a style from tests/support/guarded.py.
+It is a script, since Oclgrind has to be the process's only driver. The argument is a key of `STYLES`.
 """
 
 import sys

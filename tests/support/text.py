@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 import clserve
-from clserve.ops.base import each
+from clserve.ops.batches import each
 from tests.support.guarded import FP32_LIMIT, REDUCED_LIMIT, assert_matches, guarded_session, in_layout, random_array
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from clserve.bench.sides import Effort, Side, Work, host_side
 from clserve.ops import Pad
+from clserve.ops.interface import pad_pairs
 
 
 class NumpyPad:
@@ -17,5 +18,5 @@ class NumpyPad:
         op = work.op
         if not isinstance(op, Pad) or op.value != 0:
             return {}
-        pairs = [op._pairs(4)["NCHW".index(axis)] for axis in work.layout]
+        pairs = [pad_pairs(op, 4)["NCHW".index(axis)] for axis in work.layout]
         return {self.name: host_side(lambda: np.pad(work.batch, pairs, op.mode), work, self._effort)}

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from clserve import ops
 from clserve.ops.convolution import Convolution
+from clserve.ops.interface import pad_pairs, scale_and_bias
 
 Function = Callable[[torch.Tensor], torch.Tensor]
 
@@ -73,10 +74,8 @@ def _parameters(
     op: Convolution, x: torch.Tensor, memory_format: torch.memory_format
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The weight and the bias, with batch norm folded in."""
-    weight, bias = op.weight, op._offsets()
-    if isinstance(op, ops.ConvBN):
-        factor, bias = op._as_affine()
-        weight = weight * factor[:, None, None, None]
+    scale, bias = scale_and_bias(op)
+    weight = op.weight * scale[:, None, None, None] if isinstance(op, ops.ConvBN) else op.weight
 
     def like_x(values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values.astype(np.float32)).to(device=x.device, dtype=x.dtype)
@@ -85,7 +84,7 @@ def _parameters(
 
 
 def _pads(op: ops.Pad, memory_format: torch.memory_format) -> list[Function]:
-    *_, down, across = op._pairs(4)
+    *_, down, across = pad_pairs(op, 4)
     mode = _PAD_MODES[op.mode]
     forms: list[Function] = [lambda x: functional.pad(x, (*across, *down), mode)]
     if memory_format == torch.channels_last:  # padded as volumes, which some modes do without transposing

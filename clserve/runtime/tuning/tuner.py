@@ -16,8 +16,7 @@ from clserve.kernels.launch import Memory
 from clserve.kernels.recipe import Recipe, make_recipe
 from clserve.kernels.target import FP32_LIMIT, REDUCED_LIMIT, Target
 from clserve.ops import Op
-from clserve.ops.base import Batch
-from clserve.ops.batches import describe
+from clserve.ops.batches import Batch, describe
 from clserve.ops.spec import FLOAT16, Layout, Spec
 from clserve.runtime.engine import Engine, PreparedCall
 from clserve.runtime.tuning.store import check_writable, read_tuned, update_tuned
