@@ -1,1 +1,1 @@
-"""Times layers beside other libraries, once their results agree."""
+"""Benchmarks layers and models against other libraries, after checking that their results agree."""

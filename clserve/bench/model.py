@@ -1,48 +1,29 @@
-"""A whole model: its profile, and its output and speed beside ONNX Runtime's."""
+"""Benchmarks a whole model on random inputs: its profile, and its output and speed against ONNX Runtime's."""
 
 import contextlib
 import itertools
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from clserve.bench.results import OWN
+from clserve.bench.agreement import relative_error
+from clserve.bench.results import MODEL_PEER, OWN, ModelResult
 from clserve.bench.runner import choose_device, default_batch_size
 from clserve.bench.sides import QUICK, THOROUGH, Side, interleaved_medians, time_on_host
 from clserve.errors import InputError
-from clserve.graph.model import Model
+from clserve.graph.model import Model, model_inputs, model_outputs
 from clserve.kernels.target import Precision
 from clserve.ops.base import Batch, Op, each
 from clserve.ops.batches import as_batch
+from clserve.ops.interface import infer
 from clserve.ops.spec import FLOAT16, Spec, is_float
-from clserve.runtime.profile import Profile
 from clserve.runtime.session import Session
 from clserve.specs.files import load
 
-PEER = "ONNX Runtime"
 # Errors add up over a model's layers.
 _LIMIT, _REDUCED_LIMIT = 1e-3, 5e-2
-_MOST_CHANNELS = 4097
-
-
-@dataclass(frozen=True)
-class ModelResult:
-    model: str
-    device: str
-    precision: str
-    inputs: dict[str, tuple[int, ...]]
-    profile: Profile
-    seconds: dict[str, float]  # medians, host array to host array
-    errors: dict[str, float]  # relative L2 against the peer, for each output
-    agrees: bool
-    peer_absent: str | None  # why
-
-    @property
-    def speed_ratio(self) -> float | None:
-        return self.seconds[PEER] / self.seconds[OWN] if PEER in self.seconds and self.agrees else None
+_MAX_CHANNELS = 4097
 
 
 def bench_model(
@@ -72,8 +53,10 @@ def bench_model(
     except Exception as error:  # ONNX Runtime's errors have no common base
         absent = f"it cannot run this batch ({' '.join(str(error).split())})"
     else:
-        errors = {name: _error(y, expected[name]) for name, y in zip(model._network.outputs, results, strict=True)}
-        sides[PEER] = Side(results[0], lambda: time_on_host(run_peer, effort))
+        errors = {
+            name: relative_error(y, expected[name]) for name, y in zip(model_outputs(model), results, strict=True)
+        }
+        sides[MODEL_PEER] = Side(results[0], lambda: time_on_host(run_peer, effort))
 
     is_reduced = precision != "fp32" or any(x.dtype == FLOAT16 for x in (*batch.values(), *results))
     return ModelResult(
@@ -89,23 +72,23 @@ def bench_model(
     )
 
 
-def example_batch(op: Op, rows: int | None, usual_rows: int, size: int) -> Batch:
-    """One that the op takes, in a model's own layout. A layer spec gets the fewest channels that fit, if 3 do not."""
+def example_batch(op: Op, rows: int | None, default_rows: int, size: int) -> Batch:
+    """A random batch for the op, in a model's own layout. A layer spec gets 3 channels, or the fewest that fit."""
     if isinstance(op, Model):
-        return as_batch(op, _random_batch(op, rows, usual_rows, size))
-    for channels, dtype in itertools.product((3, *range(1, _MOST_CHANNELS)), (np.float32, np.uint8, np.int8)):
-        shape = rows or usual_rows, channels, size, size
+        return as_batch(op, _random_batch(op, rows, default_rows, size))
+    for channels, dtype in itertools.product((3, *range(1, _MAX_CHANNELS)), (np.float32, np.uint8, np.int8)):
+        shape = rows or default_rows, channels, size, size
         with contextlib.suppress(InputError):
-            op._infer(Spec(shape, np.dtype(dtype)))
+            infer(op, Spec(shape, np.dtype(dtype)))
             break
     else:
         raise InputError(f"{op.label} takes no batch of images of {size}x{size}. Give another --size")
-    with _room_for(shape):
+    with _allocating(shape):
         return np.random.default_rng(0).integers(0, 4, shape, np.uint8).astype(dtype)
 
 
 @contextlib.contextmanager
-def _room_for(shape: tuple[int, ...]) -> Iterator[None]:
+def _allocating(shape: tuple[int, ...]) -> Iterator[None]:
     try:
         yield
     except (MemoryError, ValueError) as error:  # NumPy raises the second for sizes past 64 bits
@@ -113,29 +96,20 @@ def _room_for(shape: tuple[int, ...]) -> Iterator[None]:
         raise InputError(message) from error
 
 
-def _random_batch(model: Model, rows: int | None, usual_rows: int, size: int) -> dict[str, np.ndarray]:
+def _random_batch(model: Model, rows: int | None, default_rows: int, size: int) -> dict[str, np.ndarray]:
     random, batch = np.random.default_rng(0), {}
-    for port in model._ports:
-        if port.sizes is None or (port.is_parameter and not is_float(port.dtype)):
-            raise InputError(f"no random value can stand for the input {port!r}. Use Session.profile with your own")
-        first = (port.sizes[0] or usual_rows,) if port.sizes else ()
+    for spec in model_inputs(model):
+        if spec.sizes is None or (spec.is_parameter and not is_float(spec.dtype)):
+            raise InputError(f"no random value can stand for the input {spec!r}. Use Session.profile with your own")
+        first = (spec.sizes[0] or default_rows,) if spec.sizes else ()
         shape = (
-            *((rows,) if rows and first and not port.is_parameter else first),
-            *(n or size for n in port.sizes[1:]),
+            *((rows,) if rows and first and not spec.is_parameter else first),
+            *(n or size for n in spec.sizes[1:]),
         )
-        top = 256 if port.dtype == np.uint8 else 2  # pixels, or else indices and masks
-        with _room_for(shape):
+        top = 256 if spec.dtype == np.uint8 else 2  # pixels, or else indices and masks
+        with _allocating(shape):
             drawn = (
-                random.standard_normal(shape, np.float32) if is_float(port.dtype) else random.integers(0, top, shape)
+                random.standard_normal(shape, np.float32) if is_float(spec.dtype) else random.integers(0, top, shape)
             )
-            batch[port.name] = np.asarray(drawn, port.dtype)
+            batch[spec.name] = np.asarray(drawn, spec.dtype)
     return batch
-
-
-def _error(result: np.ndarray, expected: np.ndarray) -> float:
-    if result.shape != expected.shape:
-        return math.inf
-    wide = expected.astype(np.float64)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        difference = np.square(np.where(result == wide, 0, result - wide)).sum()
-        return float(np.sqrt(difference / np.square(wide[np.isfinite(wide)]).sum())) if difference else 0.0

@@ -1,20 +1,22 @@
-"""What a benchmark found, as plain data. These fields are the JSON of `clserve bench`."""
+"""Benchmark results, as plain data. These fields are the JSON of `clserve bench`."""
 
 import statistics
 from dataclasses import dataclass, field
 
-OWN = "clserve"
+from clserve.runtime.profile import Profile
+
+OWN, MODEL_PEER = "clserve", "ONNX Runtime"
 
 
 @dataclass(frozen=True)
-class Setup:
+class BenchSetup:
     device: str
     precision: str
     dtype: str
     resident: bool  # timed with the data on the device, not from host array to host array
     threads: int | None  # on a CPU
     peers: dict[str, str]  # name: version
-    absent_peers: dict[str, str]  # name: why
+    absent_peers: dict[str, str]  # name: reason
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,26 @@ class SuiteResult:
     copy_fraction: float | None
 
 
+@dataclass(frozen=True)
+class ModelResult:
+    model: str
+    device: str
+    precision: str
+    inputs: dict[str, tuple[int, ...]]
+    profile: Profile
+    seconds: dict[str, float]  # medians, host array to host array
+    errors: dict[str, float]  # relative L2 against the peer, for each output
+    agrees: bool
+    peer_absent: str | None  # the reason, if the peer did not run
+
+    @property
+    def speed_ratio(self) -> float | None:
+        peer = self.seconds.get(MODEL_PEER)
+        return peer / self.seconds[OWN] if peer and self.agrees else None
+
+
 def summarize(name: str, layers: list[LayerResult]) -> SuiteResult:
-    """A suite with a wrong layer has no means: they would pass for those of the whole suite."""
+    """A suite with a wrong layer gets no means, since they would be mistaken for the whole suite's."""
     if any(layer.error for layer in layers):
         return SuiteResult(name, layers, {}, None)
     ratios: dict[str, list[float]] = {}

@@ -1,4 +1,4 @@
-"""Runs suites on one device: for each layer, makes every side ready, checks them, and times them."""
+"""Runs suites on one device: for each layer, sets up every side, checks the results, and times them."""
 
 import functools
 import math
@@ -10,26 +10,27 @@ import numpy as np
 
 from clserve.bench.agreement import disagreement
 from clserve.bench.peers import find_peers
-from clserve.bench.results import OWN, LayerResult, Setup, SuiteResult, summarize
-from clserve.bench.sides import QUICK, THOROUGH, Side, Work, host_side, interleaved_medians
-from clserve.bench.suites import Layer
+from clserve.bench.results import OWN, BenchSetup, LayerResult, SuiteResult, summarize
+from clserve.bench.sides import QUICK, THOROUGH, Side, Workload, host_side, interleaved_medians
+from clserve.bench.suites import LayerCase
 from clserve.errors import DeviceError
 from clserve.kernels.target import Precision
 from clserve.ops import Deconv, Op
 from clserve.ops.convolution import Convolution
+from clserve.ops.interface import infer
 from clserve.ops.spec import FLOAT16, FLOAT32, Layout, Spec
 from clserve.runtime.device.capacity import check_host_memory
 from clserve.runtime.devices import Device, devices, limit_cpu_threads, matching_devices
-from clserve.runtime.session import Session
+from clserve.runtime.session import Session, engine_of
 
 _CPU_BATCH, _GPU_BATCH = 8, 128
-_PAST_ANY_CACHE_BYTES = 200_000_000
+_LARGER_THAN_CACHE_BYTES = 200_000_000
 _WARM_UP_CALLS = 5
 _DISTINCT_VALUES = 1_000_003  # a prime, so that no two rows or channels of a batch are alike
 
 
-class Bench:
-    """`None` leaves a choice to the device and the suite. `threads` needs a process that has not loaded OpenCL."""
+class SuiteRunner:
+    """`None` takes the default for the device and suite. `threads` needs a process that has not loaded OpenCL."""
 
     def __init__(
         self,
@@ -42,14 +43,14 @@ class Bench:
     ) -> None:
         chosen = choose_device(device, threads)
         self._session = Session(chosen, precision)
-        self._engine = self._session._engine
+        self._engine = engine_of(self._session)
         self._resident = chosen.kind == "gpu"
         self._dtype = FLOAT16 if self._resident and precision == "fp16" else FLOAT32
         self._batch_size, self._layout = batch_size, layout
         self._effort = QUICK if quick else THOROUGH
         self._copy_seconds: dict[int, float] = {}
         self._peers, absent = find_peers(chosen, precision, self._effort)
-        self.setup = Setup(
+        self.setup = BenchSetup(
             device=chosen.name,
             precision=precision,
             dtype=self._dtype.name,
@@ -59,7 +60,7 @@ class Bench:
             absent_peers=absent,
         )
 
-    def run_suite(self, name: str, layers: Sequence[Layer], on_layer: Callable[[str], None]) -> SuiteResult:
+    def run_suite(self, name: str, layers: Sequence[LayerCase], on_layer: Callable[[str], None]) -> SuiteResult:
         results = []
         for layer in layers:
             on_layer(layer.name)
@@ -67,31 +68,31 @@ class Bench:
             results += [self._run_layer(layer, op, layout) for layout in self._layouts(layer)]
         return summarize(name, results)
 
-    def _layouts(self, layer: Layer) -> tuple[Layout, ...]:
+    def _layouts(self, layer: LayerCase) -> tuple[Layout, ...]:
         if self._layout:
             return (self._layout,)
         if layer.memory_bound:
             return "NCHW", "NHWC"
         return ("NHWC",) if self._resident else ("NCHW",)
 
-    def _rows(self, layer: Layer) -> int:
+    def _rows(self, layer: LayerCase) -> int:
         if self._batch_size or not self._resident:
             return self._batch_size or _CPU_BATCH
         batch_bytes = _GPU_BATCH * math.prod(layer.image) * self._dtype.itemsize
-        return _GPU_BATCH * (-(-_PAST_ANY_CACHE_BYTES // batch_bytes) if layer.memory_bound else 1)
+        return _GPU_BATCH * (-(-_LARGER_THAN_CACHE_BYTES // batch_bytes) if layer.memory_bound else 1)
 
-    def _run_layer(self, layer: Layer, op: Op, layout: Layout) -> LayerResult:
+    def _run_layer(self, layer: LayerCase, op: Op, layout: Layout) -> LayerResult:
         x = Spec((self._rows(layer), *layer.image), self._dtype)
-        y = op._infer(x)
+        y = infer(op, x)
         assert isinstance(y, Spec)
         nbytes = (x.size + y.size) * self._dtype.itemsize
         check_host_memory(nbytes)
         result = LayerResult(layer.name, layout, x.shape[0], _flops(op, x, y), nbytes)
 
-        work = Work(op, _random_values(x.size, x.dtype).reshape(x.stored_shape(layout)), layout)
-        own = self._own_side(work)
-        peers = {name: side for peer in self._peers for name, side in peer.sides(work).items()}
-        if error := self._fault(work, own, peers):
+        workload = Workload(op, _random_values(x.size, x.dtype).reshape(x.stored_shape(layout)), layout)
+        own = self._own_side(workload)
+        peers = {name: side for peer in self._peers for name, side in peer.sides(workload).items()}
+        if error := self._check_results(workload, own, peers):
             return replace(result, error=error)
         seconds = interleaved_medians({OWN: own} | peers, self._effort.rounds)
         return replace(
@@ -101,22 +102,23 @@ class Bench:
             copy_fraction=self._time_copy(nbytes) / seconds[OWN] if self._resident and layer.memory_bound else None,
         )
 
-    def _own_side(self, work: Work) -> Side:
+    def _own_side(self, workload: Workload) -> Side:
         if not self._resident:
-            return host_side(lambda: self._session.run(*work), work, self._effort)
-        call = self._engine.prepare(*work)
+            return host_side(lambda: self._session.run(*workload), workload, self._effort)
+        call = self._engine.prepare(*workload)
         if len(call.schedule.slices) > 1:
-            raise DeviceError(f"{len(work.batch)} images do not fit on {self.setup.device} at once. Use fewer")
-        result = np.asarray(self._engine.execute(call).result)[work.checked_rows]
+            raise DeviceError(f"{len(workload.batch)} images do not fit on {self.setup.device} at once. Use fewer")
+        result = np.asarray(self._engine.execute(call).result)[workload.checked_rows]
         runs = _WARM_UP_CALLS + self._effort.block_calls
         return Side(result, lambda: self._engine.time_resident(call, runs)[_WARM_UP_CALLS:])
 
-    def _fault(self, work: Work, own: Side, peers: dict[str, Side]) -> str | None:
+    def _check_results(self, workload: Workload, own: Side, peers: dict[str, Side]) -> str | None:
         result, expected = own.result, {name: side.result for name, side in peers.items()}
         if not peers:
-            result, expected = result[:1], {"the reference": np.asarray(work.op.reference(work.batch[:1], work.layout))}
-        faults = {name: disagreement(work.op, self._session.precision, result, y) for name, y in expected.items()}
-        return "; ".join(f"differs from {name} ({fault})" for name, fault in faults.items() if fault) or None
+            reference = workload.op.reference(workload.batch[:1], workload.layout)
+            result, expected = result[:1], {"the reference": np.asarray(reference)}
+        errors = {name: disagreement(workload.op, self._session.precision, result, y) for name, y in expected.items()}
+        return "; ".join(f"differs from {name} ({error})" for name, error in errors.items() if error) or None
 
     def _time_copy(self, moved_bytes: int) -> float:
         """A copy reads each byte and writes it, so one of half the size moves as many."""

@@ -17,15 +17,18 @@ _IDLE_CHECKS = 30
 _MIN_CALLS = 3
 
 
-class Work(NamedTuple):
+class Workload(NamedTuple):
     op: Op
     batch: np.ndarray
     layout: Layout
 
     @property
     def checked_rows(self) -> list[int]:
-        """The rows on which results are compared. A whole batch for a GPU would take the host seconds."""
+        """The rows on which results are compared. Comparing a whole GPU batch would take seconds."""
         return sorted({0, len(self.batch) // 2, len(self.batch) - 1})
+
+
+Work = Workload
 
 
 class Side(NamedTuple):
@@ -50,8 +53,8 @@ def interleaved_medians(sides: Mapping[str, Side], rounds: int) -> dict[str, flo
     return {name: statistics.median(itertools.chain(*seconds)) for name, seconds in blocks.items()}
 
 
-def host_side(call: Callable[[], np.ndarray], work: Work, effort: Effort) -> Side:
-    return Side(call()[work.checked_rows], lambda: time_on_host(call, effort))
+def host_side(call: Callable[[], np.ndarray], workload: Workload, effort: Effort) -> Side:
+    return Side(call()[workload.checked_rows], lambda: time_on_host(call, effort))
 
 
 def time_on_host(call: Callable[[], object], effort: Effort) -> list[float]:

@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
-from clserve.cli.bench_tables import print_setup, print_suite
+from clserve.cli.options import DeviceOption, LayoutChoice, PrecisionChoice, PrecisionOption, SizeOption
 from clserve.cli.output import JsonFlag, print_json
 from clserve.errors import Error
 
 
-class Suite(StrEnum):
+class SuiteChoice(StrEnum):
     conv = "conv"
     deconv = "deconv"
     depthwise = "depthwise"
@@ -23,57 +23,47 @@ class Suite(StrEnum):
     pool = "pool"
 
 
-class Precision(StrEnum):
-    fp32 = "fp32"
-    tf32 = "tf32"
-    fp16 = "fp16"
-
-
-class Layout(StrEnum):
-    NCHW = "NCHW"
-    NHWC = "NHWC"
-
-
 def bench(
     model: Annotated[Path | None, typer.Argument(help="An ONNX model to profile, in place of the suites.")] = None,
     suites: Annotated[
-        list[Suite] | None, typer.Option("--suite", help="Layers to time; may be repeated.", show_default="all")
+        list[SuiteChoice] | None, typer.Option("--suite", help="Layers to time; may be repeated.", show_default="all")
     ] = None,
     match: Annotated[str, typer.Option(help="Only the layers whose name contains this text.", show_default=False)] = "",
-    device: Annotated[str, typer.Option(help="auto, cpu, gpu, part of a name, or an index.")] = "auto",
-    precision: Annotated[Precision, typer.Option(help="The least that is acceptable inside a layer.")] = Precision.fp32,
+    device: DeviceOption = "auto",
+    precision: PrecisionOption = PrecisionChoice.fp32,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Images in a batch.", show_default="8 on a CPU, 128 on a GPU")
     ] = None,
     layout: Annotated[
-        Layout | None,
-        typer.Option(help="Of the arrays.", show_default="both for pad and pool; else NCHW on a CPU, NHWC on a GPU"),
+        LayoutChoice | None,
+        typer.Option(help="Array layout.", show_default="both for pad and pool; else NCHW on a CPU, NHWC on a GPU"),
     ] = None,
     threads: Annotated[
         int | None, typer.Option(min=1, help="CPU threads for clserve and for each peer.", show_default="all")
     ] = None,
-    size: Annotated[int, typer.Option(min=1, help="Of a model's free axes after the batch.")] = 224,
+    size: SizeOption = 224,
     quick: Annotated[bool, typer.Option("--quick", help="Three layers of each suite, timed briefly.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Time layers, or a whole model, beside each peer that is installed: ONNX Runtime, PyTorch, NumPy."""
+    from clserve.cli.bench_report import print_setup, print_suite, report_model
+
     if model:
         from clserve.bench.model import bench_model
-        from clserve.cli.bench_model import report
 
         if suites or match or layout:
             raise typer.BadParameter("--suite, --match and --layout are for layers, not for a model")
-        report(bench_model(model, device, precision.value, batch_size, size, threads, quick), as_json)
+        report_model(bench_model(model, device, precision.value, batch_size, size, threads, quick), as_json)
         return
 
-    from clserve.bench.runner import Bench
+    from clserve.bench.runner import SuiteRunner
     from clserve.bench.suites import select_layers
 
-    selected = {suite.value: select_layers(suite.value, match, quick) for suite in suites or Suite}
+    selected = {suite.value: select_layers(suite.value, match, quick) for suite in suites or SuiteChoice}
     if not any(selected.values()):
         raise typer.BadParameter(f"no layer of {', '.join(selected)} has {match!r} in its name", param_hint="--match")
 
-    runner = Bench(device, precision.value, batch_size, layout.value if layout else None, threads, quick)
+    runner = SuiteRunner(device, precision.value, batch_size, layout.value if layout else None, threads, quick)
     if not as_json:
         print_setup(runner.setup)
     results = []
@@ -85,9 +75,9 @@ def bench(
                 print_suite(results[-1])
     if as_json:
         print_json(asdict(runner.setup) | {"suites": [asdict(suite) for suite in results]})
-    faults = [f"{row.name} ({row.layout}): {row.error}" for suite in results for row in suite.layers if row.error]
-    if faults:
-        raise Error("\n  ".join(["these layers gave wrong results, and so have no times:", *faults]))
+    errors = [f"{row.name} ({row.layout}): {row.error}" for suite in results for row in suite.layers if row.error]
+    if errors:
+        raise Error("\n  ".join(["these layers gave wrong results, and so have no times:", *errors]))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Gathers the subcommands."""
+"""The `clserve` command, with its subcommands."""
 
 import typer
 

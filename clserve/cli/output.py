@@ -1,4 +1,4 @@
-"""How commands print: results to standard output, all else to standard error, and nothing as markup."""
+"""How commands print: results to standard output, all else to standard error, and never with Rich markup."""
 
 import functools
 import json

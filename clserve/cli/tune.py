@@ -8,39 +8,39 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from clserve.cli.bench import Layout, Precision
+from clserve.cli.options import DeviceOption, LayoutChoice, PrecisionChoice, PrecisionOption, SizeOption
 from clserve.cli.output import JsonFlag, print_json, print_table
 
 if TYPE_CHECKING:
     from clserve.runtime.tuning.tuner import Tuning
 
-_USUAL_ROWS = 32  # what `clserve run` takes for photos of 224x224
+_DEFAULT_BATCH_SIZE = 32  # what `clserve run` takes for photos of 224x224
 
 
 def tune(
     model: Annotated[Path | None, typer.Argument(help="An ONNX model or a layer spec.")] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Start no further trial after this long.")] = 120,
-    device: Annotated[str, typer.Option(help="auto, cpu, gpu, part of a name, or an index.")] = "auto",
-    precision: Annotated[Precision, typer.Option(help="The one that the model will run in.")] = Precision.fp32,
+    device: DeviceOption = "auto",
+    precision: PrecisionOption = PrecisionChoice.fp32,
     batch_size: Annotated[
-        int | None, typer.Option(min=1, help="The one that it will run with.", show_default=str(_USUAL_ROWS))
+        int | None, typer.Option(min=1, help="The batch size it will run with.", show_default=str(_DEFAULT_BATCH_SIZE))
     ] = None,
-    size: Annotated[int, typer.Option(min=1, help="Of a model's free axes after the batch.")] = 224,
-    model_layout: Annotated[Layout, typer.Option(help="Of the model's own 4-D inputs.")] = Layout.NCHW,
-    forget: Annotated[bool, typer.Option("--forget", help="Drop all that is stored for the device.")] = False,
+    size: SizeOption = 224,
+    model_layout: Annotated[LayoutChoice, typer.Option(help="Layout of the model's 4-D inputs.")] = LayoutChoice.NCHW,
+    forget: Annotated[bool, typer.Option("--forget", help="Delete the device's stored settings.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the fastest tiles for a model's convolutions on one device, and keep them for later runs. Optional."""
     if (model is None) != forget:
         raise typer.BadParameter("give either MODEL or --forget")
     from clserve.bench.model import example_batch
-    from clserve.runtime.session import Session
+    from clserve.runtime.session import Session, engine_of
     from clserve.runtime.tuning import tuner
     from clserve.runtime.tuning.store import update_tuned
     from clserve.specs.files import load
 
     op = load(model, model_layout.value) if model else None
-    engine = Session(device, precision.value)._engine
+    engine = engine_of(Session(device, precision.value))
     if op is None:
         update_tuned(engine.handle, lambda _: ())
         if as_json:
@@ -49,7 +49,7 @@ def tune(
             typer.echo(f"{engine.device} has its defaults again.")
         return
     with _progress() as on_layer:
-        batch = example_batch(op, batch_size, _USUAL_ROWS, size)
+        batch = example_batch(op, batch_size, _DEFAULT_BATCH_SIZE, size)
         tuning = tuner.tune(engine, op, batch, getattr(op, "layout", "NCHW"), seconds, on_layer)
     if as_json:
         print_json({"device": engine.device.name} | asdict(tuning))

@@ -9,7 +9,7 @@ import numpy as np
 
 import clserve
 
-ANSWER_PREFIX = "clserve-probe:"  # drivers print to standard output too
+RESULT_PREFIX = "clserve-probe:"  # drivers print to standard output too
 _ERROR_LIMIT = 1e-5
 
 
@@ -40,11 +40,11 @@ def _check_convolution(run: Callable[[clserve.ops.Op, np.ndarray], np.ndarray]) 
 def main(name: str, *arguments: str) -> None:
     probes: dict[str, Callable[..., object]] = {"devices": _devices, "kernel": _kernel, "pool": _pool}
     try:
-        answer = {"value": probes[name](*arguments)}
+        result = {"value": probes[name](*arguments)}
     except Exception as error:
         kind = type(error).__name__
-        answer = {"kind": kind, "fault": str(error) if isinstance(error, clserve.Error) else f"{kind}: {error}"}
-    print(f"\n{ANSWER_PREFIX}{json.dumps(answer)}", flush=True)
+        result = {"error_type": kind, "error": str(error) if isinstance(error, clserve.Error) else f"{kind}: {error}"}
+    print(f"\n{RESULT_PREFIX}{json.dumps(result)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,22 @@
 """Checks the program cache, and the shared memory through which a pool's batches travel."""
 
 import contextlib
-import os
 import shutil
 import tempfile
 from pathlib import Path
 
-from clserve.doctor.finding import Finding
-from clserve.runtime.build.folders import programs_folder
+import psutil
+
+from clserve.doctor import CheckResult
+from clserve.runtime.folders import programs_folder
 
 _LARGE_PROGRAM_BYTES = 1 << 20
-# Ray's object store takes this share of the memory. Up to this size it moves to the disk rather than shrink.
+# Ray's object store takes this share of the memory. If /dev/shm has less, up to this size, it uses the disk.
 _STORE_SHARE = 0.3
 _STORE_BYTES = 10**10
 
 
-def check_cache() -> Finding:
+def check_cache() -> CheckResult:
     folder = programs_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -23,20 +24,20 @@ def check_cache() -> Finding:
             file.write(bytes(_LARGE_PROGRAM_BYTES))
     except OSError as error:
         message = f"{folder} cannot be written ({error.strerror}), so each process compiles what is not there already"
-        return Finding("cache", "warning", message, "Set CLSERVE_CACHE_DIR to a writable folder with free space")
-    return Finding("cache", "ok", f"{folder} is writable")
+        return CheckResult("cache", "warning", message, "Set CLSERVE_CACHE_DIR to a writable folder with free space")
+    return CheckResult("cache", "ok", f"{folder} is writable")
 
 
-def check_shared_memory() -> Finding:
+def check_shared_memory() -> CheckResult:
     try:
         free = shutil.disk_usage("/dev/shm").free
     except OSError:
-        return Finding("shared_memory", "skipped", "this system has no /dev/shm")
+        return CheckResult("shared_memory", "skipped", "this system has no /dev/shm")
     wanted = min(_STORE_SHARE * _memory_bytes(), _STORE_BYTES)
     if free >= wanted:
-        return Finding("shared_memory", "ok", f"/dev/shm has {free / 2**30:.1f} GiB free")
+        return CheckResult("shared_memory", "ok", f"/dev/shm has {free / 2**30:.1f} GiB free")
     gibibytes = int(wanted / 2**30) + 1
-    return Finding(
+    return CheckResult(
         "shared_memory",
         "warning",
         f"/dev/shm has only {free >> 20} MiB free, so a pool may pass its batches through the disk, which is slow",
@@ -46,7 +47,7 @@ def check_shared_memory() -> Finding:
 
 
 def _memory_bytes() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [int(psutil.virtual_memory().total)]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's, under cgroups 2 and 1
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))

@@ -1,4 +1,4 @@
-"""Turns what a spec says about a field into what the op's constructor takes."""
+"""Converts a spec's field values into an op's constructor arguments."""
 
 from typing import Any, TypeVar
 
@@ -10,19 +10,21 @@ from clserve.ops import Quantization
 from clserve.ops.frozen import Frozen
 from clserve.specs.entries import Entries
 from clserve.specs.problems import at, brief, suggestion
+from clserve.specs.schema import ARRAY_FIELDS, INLINE_DTYPES, NESTED_MODELS, NON_FINITE, UNBOUNDED_FIELDS
 from clserve.specs.tensors import TensorFiles
-from clserve.specs.vocabulary import ARRAY_FIELDS, INLINE_DTYPES, NON_FINITE, PARTS, UNBOUNDED_FIELDS
 
-Model = TypeVar("Model", bound=Frozen)
+FrozenT = TypeVar("FrozenT", bound=Frozen)
 
 
-def validated(model: type[Model], arguments: dict[str, Any]) -> Model:
+def validated(model: type[FrozenT], arguments: dict[str, Any]) -> FrozenT:
     try:
         return model(**arguments)
     except ValidationError as error:
         problems: list[str] = []
         for detail in error.errors():
-            if problems and detail["type"] == "too_short":  # pydantic does not count the items that it refused
+            if (
+                problems and detail["type"] == "too_short"
+            ):  # a side effect of an invalid item, which is already reported
                 continue
             field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in detail["loc"])
             problem = detail["msg"].removeprefix("Value error, ")
@@ -34,12 +36,12 @@ def validated(model: type[Model], arguments: dict[str, Any]) -> Model:
         raise SpecError("; ".join(problems[:3])) from None
 
 
-class Arguments:
+class ArgumentReader:
     def __init__(self, files: TensorFiles, default_file: str | None) -> None:
         self._files = files
         self._default_file = default_file
 
-    def of(self, model: type[Frozen], entries: Entries) -> dict[str, Any]:
+    def read(self, model: type[Frozen], entries: Entries) -> dict[str, Any]:
         arguments = {}
         for field, value in entries.items():
             if field in model.model_fields:
@@ -52,11 +54,11 @@ class Arguments:
             return self._array(value)
         if field in UNBOUNDED_FIELDS:
             return _complex(value) if isinstance(value, Entries) else _real(value)
-        if field in PARTS and isinstance(value, Entries):
-            value.check_keys(PARTS[field].model_fields)
-            return validated(PARTS[field], self.of(PARTS[field], value))
+        if field in NESTED_MODELS and isinstance(value, Entries):
+            value.check_keys(NESTED_MODELS[field].model_fields)
+            return validated(NESTED_MODELS[field], self.read(NESTED_MODELS[field], value))
         if field == "activation" and isinstance(value, str):
-            return validated(PARTS[field], {"kind": value})
+            return validated(NESTED_MODELS[field], {"kind": value})
         return value
 
     def _pair(self, value: object) -> object:
@@ -112,7 +114,7 @@ def _numbers(value: object) -> object:
 def _integers(values: object, dtype: object) -> np.ndarray:
     if not isinstance(dtype, str) or dtype not in INLINE_DTYPES:
         raise SpecError(f"unknown dtype {brief(dtype)}. {suggestion(str(dtype), INLINE_DTYPES)}")
-    held, cells = np.iinfo(dtype), np.array(_numbers(values), object)
-    if not all(isinstance(cell, int) and held.min <= cell <= held.max for cell in cells.ravel()):
-        raise SpecError(f"`values` must be an array of whole numbers from {held.min} to {held.max}")
-    return cells.astype(dtype)
+    limits, elements = np.iinfo(dtype), np.array(_numbers(values), object)
+    if not all(isinstance(element, int) and limits.min <= element <= limits.max for element in elements.ravel()):
+        raise SpecError(f"`values` must be an array of whole numbers from {limits.min} to {limits.max}")
+    return elements.astype(dtype)

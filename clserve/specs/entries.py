@@ -1,4 +1,4 @@
-"""A spec's mappings, as JSON and YAML both deliver them."""
+"""The mapping type that the JSON and YAML parsers both produce."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -13,7 +13,7 @@ TOO_DEEP = f"it is nested too deeply; the limit is {MAX_NESTING} Sequentials ins
 
 
 class Entries(dict[str, Any]):
-    """Remembers repeated keys, so that the error can wait until the layer is known."""
+    """Remembers repeated keys, so that the error can be raised later, with the layer's name."""
 
     def __init__(self, pairs: Iterable[tuple[str, Any]]) -> None:
         self.repeated: list[str] = []

@@ -1,4 +1,4 @@
-"""Standard JSON, laid out for people."""
+"""Parses standard JSON, and formats it readably."""
 
 import json
 
@@ -25,19 +25,19 @@ def parse_json(text: str) -> object:
 
 
 def format_json(document: object) -> str:
-    return _laid_out(document, "") + "\n"
+    return _format(document, "") + "\n"
 
 
 def _children(value: object) -> list[object]:
     return list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
 
 
-def _laid_out(value: object, indent: str) -> str:
+def _format(value: object, indent: str) -> str:
     """As `json.dumps` with an indent, but a list of numbers stays on one line."""
     inner = indent + "  "
     if isinstance(value, dict):
-        lines = [f"{inner}{json.dumps(key)}: {_laid_out(item, inner)}" for key, item in value.items()]
+        lines = [f"{inner}{json.dumps(key)}: {_format(item, inner)}" for key, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        return "[\n" + ",\n".join(inner + _laid_out(item, inner) for item in value) + f"\n{indent}]"
+        return "[\n" + ",\n".join(inner + _format(item, inner) for item in value) + f"\n{indent}]"
     return json.dumps(value, ensure_ascii=False, allow_nan=False)

@@ -1,4 +1,4 @@
-"""How a fault in a spec is worded, and how it learns where it lies."""
+"""Helpers for error messages about specs: locations, short values and suggestions."""
 
 import difflib
 import reprlib
@@ -7,19 +7,19 @@ from contextlib import contextmanager
 
 from clserve.errors import SpecError
 
-_LISTED_IN_FULL = 20
+_MAX_LISTED = 20
 
 
 @contextmanager
-def at(place: object) -> Iterator[None]:
+def at(location: object) -> Iterator[None]:
     """Puts the file, layer or field in front of an error that is raised inside."""
     try:
         yield
     except SpecError as error:
-        raise SpecError(f"{place}: {error}") from error.__cause__
+        raise SpecError(f"{location}: {error}") from error.__cause__
 
 
-def layer_place(position: tuple[int, ...], op: object, name: object) -> str:
+def layer_location(position: tuple[int, ...], op: object, name: object) -> str:
     """Such as `layer 2.0 (Conv 'conv1')`. The outermost op has no position."""
     title = f"{op if isinstance(op, str) else ''} {repr(name) if isinstance(name, str) else ''}".strip()
     if not position:
@@ -38,12 +38,12 @@ def suggestion(given: str, known: Collection[str]) -> str:
     prefixed = [name for name in known if name.endswith(f".{given}")]
     if names := list(dict.fromkeys([*prefixed, *(by_lower_case[name] for name in near)]))[:3]:
         return f"Did you mean {' or '.join(map(repr, names))}?"
-    more = f" and {len(known) - _LISTED_IN_FULL} more" if len(known) > _LISTED_IN_FULL else ""
-    return f"Choose from: {', '.join(list(known)[:_LISTED_IN_FULL])}{more}" if known else "There are none"
+    more = f" and {len(known) - _MAX_LISTED} more" if len(known) > _MAX_LISTED else ""
+    return f"Choose from: {', '.join(list(known)[:_MAX_LISTED])}{more}" if known else "There are none"
 
 
 def syntax_error(text: str, line: int, column: int, problem: str) -> SpecError:
-    """Quotes the spot, which shows a tab or a no-break space for what it is. Positions count from 0."""
+    """Quotes the text around the error, which makes a tab or a no-break space visible. Positions count from 0."""
     source = "".join(text.split("\n")[line : line + 1]).rstrip("\r")
     spot = source[max(column - 20, 0) : column + 20]
     return SpecError(f"line {line + 1}, column {column + 1}: {problem}" + (f", near {spot!r}" if spot else ""))

@@ -1,16 +1,16 @@
-"""A spec file to an op."""
+"""Reads a spec file as an op."""
 
 from pathlib import Path
 
 from clserve.errors import SpecError
 from clserve.ops import Op, Sequential
 from clserve.ops.limits import MAX_LAYERS, MAX_NESTING
-from clserve.specs.arguments import Arguments, validated
+from clserve.specs.arguments import ArgumentReader, validated
 from clserve.specs.entries import TOO_DEEP, Entries
-from clserve.specs.problems import at, brief, layer_place, suggestion
+from clserve.specs.problems import at, brief, layer_location, suggestion
+from clserve.specs.schema import HEADER_KEYS, OPS, VERSION
 from clserve.specs.syntax import parse
 from clserve.specs.tensors import TensorFiles
-from clserve.specs.vocabulary import HEADER_KEYS, OPS, VERSION
 
 
 def read_spec(path: Path) -> Op:
@@ -21,7 +21,7 @@ def read_spec(path: Path) -> Op:
             raise SpecError(f"weights: expected the path of a file, got {brief(weights)}")
         if (count := _count_layers(document, depth=1)) > MAX_LAYERS:
             raise SpecError(f"it has {count} layers; the limit is {MAX_LAYERS}")
-        return _Layers(Arguments(files, weights)).build(document, ())
+        return _LayerBuilder(ArgumentReader(files, weights)).build(document, ())
 
 
 def read_document(path: Path) -> Entries:
@@ -44,7 +44,7 @@ def read_document(path: Path) -> Entries:
 
 
 def _count_layers(layer: object, depth: int) -> int:
-    """Comes first, so that a spec past the limits is refused before a tensor is read."""
+    """Runs first, so that a spec over the limits is refused before any tensor is read."""
     if not isinstance(layer, Entries) or not isinstance(members := layer.get("layers"), list):
         return 1
     if depth > MAX_NESTING:
@@ -52,32 +52,32 @@ def _count_layers(layer: object, depth: int) -> int:
     return sum(_count_layers(member, depth + 1) for member in members)
 
 
-class _Layers:
-    def __init__(self, arguments: Arguments) -> None:
+class _LayerBuilder:
+    def __init__(self, arguments: ArgumentReader) -> None:
         self._arguments = arguments
-        self._built: dict[int, Op] = {}  # a layer that YAML aliases repeat holds its weights once
+        self._built: dict[int, Op] = {}  # so that YAML aliases of a layer share its weights
 
     def build(self, layer: object, position: tuple[int, ...]) -> Op:
         if not isinstance(layer, Entries):
-            place = layer_place(position, None, None)
-            raise SpecError(f"{place}: expected a mapping such as {{op: GlobalAvgPool}}, got {brief(layer)}")
+            location = layer_location(position, None, None)
+            raise SpecError(f"{location}: expected a mapping such as {{op: GlobalAvgPool}}, got {brief(layer)}")
         if id(layer) not in self._built:
             self._built[id(layer)] = self._op(layer, position)
         return self._built[id(layer)]
 
     def _op(self, layer: Entries, position: tuple[int, ...]) -> Op:
         kind = layer.get("op", "Sequential" if "layers" in layer else None)
-        place = layer_place(position, kind, layer.get("name"))
-        with at(place):
+        location = layer_location(position, kind, layer.get("name"))
+        with at(location):
             model = _op_class(kind, layer)
             layer.check_keys(["op", *model.model_fields, *(() if position else HEADER_KEYS)])
-            arguments = self._arguments.of(model, layer)
+            arguments = self._arguments.read(model, layer)
             members = arguments.get("layers")
             if model is Sequential and not (isinstance(members, list) and members):
                 raise SpecError(f"layers: expected a list of one or more layers, got {brief(members)}")
         if members:
             arguments["layers"] = [self.build(member, (*position, index)) for index, member in enumerate(members)]
-        with at(place):
+        with at(location):
             return validated(model, arguments)
 
 

@@ -1,7 +1,7 @@
-"""Puts a spec and its weights on disk, so that no crash, and no other save, can mismatch them.
+"""Saves a spec and its weights atomically, so that neither a crash nor a concurrent save can mismatch them.
 
-A weights file is named after its content, and never changes. It is written first, and the one rename that replaces
-the spec then switches both.
+A weights file is named after its content, and never changes. It is written first, so the rename that replaces
+the spec commits both.
 """
 
 import hashlib
@@ -10,19 +10,19 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors.numpy
 
 from clserve.errors import SpecError, WriteError
+from clserve.locking import locked
 from clserve.ops import Op
 from clserve.specs.problems import at
 from clserve.specs.reader import read_document
+from clserve.specs.schema import VERSION
 from clserve.specs.syntax import SPEC_SUFFIXES, render
-from clserve.specs.vocabulary import VERSION
-from clserve.specs.writer import Description
+from clserve.specs.writer import SerializedOp
 
 _DIGEST_LENGTH = 12
 _PREFIX_LENGTH = 50  # at four bytes to a character, the whole name stays under 255 bytes
@@ -30,40 +30,26 @@ _PREFIX_LENGTH = 50  # at four bytes to a character, the whole name stays under 
 
 def save_spec(op: Op, path: Path) -> None:
     with at(path):
-        description = Description(op)
+        serialized = SerializedOp(op)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with at(path), _one_save_at_a_time(path.parent):
+        with at(path), locked(path.parent):  # or one save could remove weights that another is about to name
             replaced_weights = _weights_named_by(path)
-            weights = _write(description, path)
+            weights = _write(serialized, path)
             if replaced_weights and replaced_weights != weights:
                 _remove_if_unused(replaced_weights, path)
     except OSError as error:
         raise WriteError(error.errno, f"cannot save: {error.strerror or error}", str(path)) from error
 
 
-@contextmanager
-def _one_save_at_a_time(folder: Path) -> Iterator[None]:
-    """Else one save could remove the weights that another is about to name."""
-    with ExitStack() as stack:
-        with suppress(ImportError, OSError):  # not every system can lock a folder
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child would keep the lock
-        yield
-
-
-def _write(description: Description, path: Path) -> str | None:
+def _write(serialized: SerializedOp, path: Path) -> str | None:
     """Returns the name of the weights file, if the op has weights."""
-    if not description.tensors:
-        _replace(path, render({"version": VERSION, **description.layer}, path.suffix))
+    if not serialized.tensors:
+        _replace(path, render({"version": VERSION, **serialized.layer}, path.suffix))
         return None
-    content = safetensors.numpy.save(description.tensors)
+    content = safetensors.numpy.save(serialized.tensors)
     weights = _weights_path(path, content)
-    spec = render({"version": VERSION, "weights": weights.name, **description.layer}, path.suffix)
+    spec = render({"version": VERSION, "weights": weights.name, **serialized.layer}, path.suffix)
     is_new = not weights.exists()
     if is_new:
         _replace(weights, content)
@@ -130,7 +116,7 @@ def _remove_if_unused(name: str, spec: Path) -> None:
 
 def _is_mentioned(name: str, folder: Path) -> bool:
     """Searches bytes rather than parsing, so that `model.yaml.bak` and a half-edited copy count too."""
-    tail = re.split(r"[^\w.-]", name, flags=re.ASCII)[-1]  # what comes before it may be escaped
+    tail = re.split(r"[^\w.-]", name, flags=re.ASCII)[-1]  # non-ASCII characters before it may be escaped
     spellings = [tail.encode(), tail.encode("utf-16-le")[:-1]]
     for path in folder.iterdir():
         suffixes = {suffix.lower().rstrip("~") for suffix in path.suffixes}

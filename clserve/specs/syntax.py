@@ -1,4 +1,4 @@
-"""A spec's bytes to plain data and back, in the syntax that its extension names."""
+"""Parses and renders a spec as JSON or YAML, according to its extension."""
 
 import json
 from typing import Any

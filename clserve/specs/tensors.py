@@ -16,7 +16,7 @@ from clserve.errors import SpecError
 from clserve.specs.problems import at, refuse_lfs_pointer, suggestion
 
 _NUMPY_DTYPES = ("F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "BOOL")
-_DAMAGE = (SafetensorError, zipfile.BadZipFile, zlib.error, TokenError, EOFError, ValueError, RuntimeError)
+_CORRUPTION_ERRORS = (SafetensorError, zipfile.BadZipFile, zlib.error, TokenError, EOFError, ValueError, RuntimeError)
 
 
 class _Safetensors:
@@ -71,7 +71,7 @@ class TensorFiles(ExitStack):
 
     def read(self, file: str, name: str) -> np.ndarray:
         path = self._locate(file)
-        with at(path), _explained():
+        with at(path), _as_spec_errors():
             if file not in self._open:
                 self._open[file] = self._opened(path)
             source = self._open[file]
@@ -99,7 +99,7 @@ class TensorFiles(ExitStack):
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_spec_errors() -> Iterator[None]:
     try:
         yield
     except SpecError:
@@ -108,5 +108,5 @@ def _explained() -> Iterator[None]:
         raise SpecError("no such file. Paths are relative to the spec: keep its weights beside it") from error
     except (OSError, MemoryError) as error:
         raise SpecError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from error
-    except _DAMAGE as error:
+    except _CORRUPTION_ERRORS as error:
         raise SpecError(f"the file is truncated, damaged or of another format ({error}). Copy it again") from error

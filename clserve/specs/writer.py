@@ -1,4 +1,4 @@
-"""An op as plain data in its shortest form, and the tensors that the data names."""
+"""Serializes an op as plain data in its shortest form, plus the tensors that the data refers to."""
 
 import hashlib
 import math
@@ -8,12 +8,12 @@ import numpy as np
 
 from clserve.errors import SpecError
 from clserve.ops import Activation, Op, Quantization, Sequential
-from clserve.ops.frozen import Frozen
-from clserve.specs.problems import layer_place
-from clserve.specs.vocabulary import OPS, PAIR_FIELDS
+from clserve.ops.frozen import Frozen, given_fields
+from clserve.specs.problems import layer_location
+from clserve.specs.schema import OPS, PAIR_FIELDS
 
 
-class Description:
+class SerializedOp:
     def __init__(self, op: Op) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self._names_by_content: dict[object, str] = {}
@@ -23,7 +23,7 @@ class Description:
         kind = type(op).__name__
         if OPS.get(kind) is not type(op):
             raise SpecError(
-                f"{layer_place(position, kind, op.name)}: a spec holds only the classes in clserve.ops, no models"
+                f"{layer_location(position, kind, op.name)}: a spec holds only the classes in clserve.ops, no models"
             )
         layer: dict[str, Any] = {"op": kind}
         for field, value in sorted(_given(op).items(), key=lambda item: item[0] == "quantization"):
@@ -44,8 +44,8 @@ class Description:
 
 
 def _given(model: Frozen) -> dict[str, Any]:
-    """What was left out stays out: a pool's stride goes on following its kernel."""
-    return {field: value for field, value in model._given().items() if value is not None}
+    """Only explicitly set fields, so that a default (such as a pooling's stride) is derived again on loading."""
+    return {field: value for field, value in given_fields(model).items() if value is not None}
 
 
 def _shortest_pair(value: object) -> object:

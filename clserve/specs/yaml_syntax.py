@@ -1,7 +1,7 @@
-"""YAML that holds only what JSON can.
+"""Parses and formats the subset of YAML that JSON can express.
 
 Data is built from the parser's events. So no tag ever makes an object, and deep nesting and alias bombs are refused
-as they are met. Numbers follow YAML 1.2: PyYAML alone takes `1e-5` for text and `010` for eight.
+during parsing. Numbers follow YAML 1.2: PyYAML alone takes `1e-5` for text and `010` for eight.
 """
 
 import re
@@ -20,9 +20,9 @@ MAX_ALIASED_VALUES = 100 * MAX_LAYERS
 
 _CORE = "tag:yaml.org,2002:"
 _SAFE_TAGS = {None, "!", *(_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
-_TEXT_KEYS = ("name", "weights", "file", "tensor")  # `name: 1.10` and `name: no` mean just what they say
+_TEXT_KEYS = ("name", "weights", "file", "tensor")  # always strings, even `name: 1.10` and `name: no`
 _NULLS = ("", "~", "null", "Null", "NULL")
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
@@ -32,9 +32,9 @@ _WORD = re.compile(r"[^\W\d][\w.-]*")
 
 def parse_yaml(text: str) -> object:
     events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    builder = _Builder(events)
+    parser = _EventParser(events)
     try:
-        documents = [builder.value(next(events), 0) for event in events if isinstance(event, yaml.DocumentStartEvent)]
+        documents = [parser.value(next(events), 0) for event in events if isinstance(event, yaml.DocumentStartEvent)]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         assert mark is not None
@@ -48,7 +48,7 @@ def parse_yaml(text: str) -> object:
     return documents[0] if documents else None
 
 
-class _Builder:
+class _EventParser:
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
         self._anchors: dict[str, tuple[object, int, int]] = {}  # the value, its size and its height
@@ -60,11 +60,11 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event, depth)
         if event.tag not in _SAFE_TAGS:
-            raise _refusal(event, f"the tag {event.tag.replace(_CORE, '!!')} is not allowed. A spec is plain data")
+            raise _error_at(event, f"the tag {event.tag.replace(_CORE, '!!')} is not allowed. A spec is plain data")
         size_before, deepest_before = self._written + self._aliased, self._deepest
         self._written += 1
         self._deepest = 0
-        self._reach(event, depth)
+        self._check_depth(event, depth)
         value: object
         if isinstance(event, yaml.ScalarEvent):
             value = _scalar(event, as_text)
@@ -81,32 +81,32 @@ class _Builder:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
 
-    def _reach(self, event: Any, depth: int) -> None:
+    def _check_depth(self, event: Any, depth: int) -> None:
         if depth > MAX_DEPTH:
-            raise _refusal(event, TOO_DEEP)
+            raise _error_at(event, TOO_DEEP)
         self._deepest = max(self._deepest, depth)
 
     def _alias(self, event: Any, depth: int) -> object:
         if event.anchor not in self._anchors:
-            raise _refusal(event, f"*{event.anchor} must come after the whole of the value marked &{event.anchor}")
+            raise _error_at(event, f"*{event.anchor} must come after the whole of the value marked &{event.anchor}")
         value, size, height = self._anchors[event.anchor]
         self._aliased += size
         if self._aliased > MAX_ALIASED_VALUES:
-            raise _refusal(event, f"its aliases expand past the limit of {MAX_ALIASED_VALUES} values")
-        self._reach(event, depth + height)
+            raise _error_at(event, f"its aliases expand past the limit of {MAX_ALIASED_VALUES} values")
+        self._check_depth(event, depth + height)
         return value
 
     def _mapping(self, start: Any, depth: int) -> Entries:
         pairs = []
         for key in self._until_end():
             if not isinstance(key, yaml.ScalarEvent):
-                raise _refusal(key, "a key must be a word")
+                raise _error_at(key, "a key must be a word")
             pairs.append((key.value, self.value(next(self._events), depth + 1, key.value in _TEXT_KEYS)))
         entries = Entries(pairs)
         merged = entries.pop("<<", [])
         for source in merged if isinstance(merged, list) else [merged]:
             if not isinstance(source, Entries):
-                raise _refusal(start, "`<<` takes a mapping, or a list of them")
+                raise _error_at(start, "`<<` takes a mapping, or a list of them")
             entries.repeated += source.repeated[:1]
             entries.update({key: value for key, value in source.items() if key not in entries})
         return entries
@@ -124,15 +124,15 @@ def _scalar(event: Any, as_text: bool) -> object:
         try:
             return int(text)
         except ValueError:
-            raise _refusal(event, "a number has too many digits") from None
+            raise _error_at(event, "a number has too many digits") from None
     if _FLOAT.fullmatch(text):
         return float(text)
     if _NON_FINITE.fullmatch(text):
         return float(text.replace(".", ""))
-    return _FLAGS.get(text.lower(), text)
+    return _BOOLEANS.get(text.lower(), text)
 
 
-def _refusal(event: Any, problem: str) -> SpecError:
+def _error_at(event: Any, problem: str) -> SpecError:
     return SpecError(f"line {event.start_mark.line + 1}: {problem}")
 
 

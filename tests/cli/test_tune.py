@@ -1,4 +1,4 @@
-"""`clserve tune`, with real kernels and a made-up clock."""
+"""`clserve tune`, with real kernels and fake timings."""
 
 import errno
 import json
@@ -14,11 +14,10 @@ import clserve
 from clserve import Session, ops
 from clserve.kernels import launch
 from clserve.runtime.build.disk_cache import DiskCache
+from clserve.runtime.session import engine_of
 from clserve.runtime.tuning import tuner
 from clserve.runtime.tuning.store import read_tuned, update_tuned
 from tests.support.guarded import assert_matches, random_array
-
-pytestmark = pytest.mark.full
 
 OP = ops.Conv(weight=random_array(0, (24, 1, 3, 3)), groups=24, padding=1)
 X = random_array(1, (4, 24, 12, 12))
@@ -44,7 +43,7 @@ def shape_in(call):
 def shape_in_use(x=X):
     session = Session("cpu")
     assert_matches(session.run(OP, x), OP.reference(x))
-    return shape_in(session._engine.prepare(OP, x))
+    return shape_in(engine_of(session).prepare(OP, x))
 
 
 def test_the_winner_serves_later_sessions_for_such_layers_until_it_is_forgotten(tune, clserve_command):
@@ -59,6 +58,7 @@ def test_the_winner_serves_later_sessions_for_such_layers_until_it_is_forgotten(
     assert shape_in_use() == (1, 2)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "fault", ["if (c == 3 && ROWS == 2) continue;", "if (c == 3 && ROWS == 2) sums[r][c] *= 1.001f;"]
 )
@@ -72,13 +72,13 @@ def test_a_faster_tile_that_is_wrong_is_rejected(tune, monkeypatch, fault):
     assert shape_in_use() == (2, 2)
 
 
-def test_no_time_searches_nothing_and_keeps_what_was_found(tune):
+def test_zero_seconds_searches_nothing_and_keeps_what_was_found(tune):
     tune()
     assert "Searched 0 of 1 distinct layers. Raise --seconds" in tune("--seconds=0").stdout
     assert shape_in_use() == (2, 4)
 
 
-def test_no_time_means_that_only_the_whole_model_is_timed_and_once(tune, monkeypatch):
+def test_zero_seconds_means_that_only_the_whole_model_is_timed_and_once(tune, monkeypatch):
     timed = []
     monkeypatch.setattr(tuner, "_fastest", lambda _, call: timed.append(call) or 1.0)
     assert "Layer 1" not in tune("--seconds=0").stderr
@@ -129,7 +129,7 @@ def test_a_store_that_fills_up_is_an_error(tune, clserve_command, monkeypatch):
 
 
 def test_what_another_tune_stores_meanwhile_is_kept(tune, monkeypatch):
-    handle, in_turns, others = Session("cpu")._engine.handle, tuner._in_turns, set()
+    handle, in_turns, others = engine_of(Session("cpu")).handle, tuner._in_turns, set()
 
     def while_another_stores(engine, calls):
         others.add(f"layer {len(others)}: tile")
@@ -142,7 +142,7 @@ def test_what_another_tune_stores_meanwhile_is_kept(tune, monkeypatch):
 
 
 def test_updates_at_once_lose_nothing(tune):
-    handle, settings = Session("cpu")._engine.handle, [f"layer {index}: tile" for index in range(64)]
+    handle, settings = engine_of(Session("cpu")).handle, [f"layer {index}: tile" for index in range(64)]
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda setting: update_tuned(handle, lambda stored: stored | {setting}), settings))
     assert read_tuned(handle) == set(settings)

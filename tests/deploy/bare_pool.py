@@ -1,4 +1,4 @@
-"""A user's script, which says nothing of any cluster. The tests submit it, and read the files that it leaves."""
+"""A user's script, which names no cluster. The tests submit it, and read the files that it leaves."""
 
 import json
 from pathlib import Path

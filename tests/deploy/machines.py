@@ -1,6 +1,6 @@
 """Machines for Ray's launcher to log in to, on the loopback interface of a confined scenario.
 
-Each has a real sshd, its own process table (for `ray stop`), and its own folder in the place of HOME.
+Each has a real sshd, its own process table (for `ray stop`), and its own folder mounted as HOME.
 """
 
 import hashlib
@@ -19,13 +19,13 @@ HEAD, WORKER = "127.0.0.2", "127.0.0.3"
 USER = "operator"
 _ENVIRONMENT = ".clserve-node/env"
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
-# With its bootstrap file, these keep Ray from looking for a cloud or for its makers.
+# With its bootstrap file, these keep Ray from probing for a cloud and from sending usage statistics.
 LOCAL_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
 }
-# LOCAL_ONLY also makes `ray start` take itself for a Mac's, which adds no nodes. So it is unset for that one check.
+# With LOCAL_ONLY, `ray start` refuses to join a cluster, as on macOS. This overrides that one check.
 _RAY_OF_A_WORKER = """
 import sys, types
 from ray.scripts import scripts
@@ -65,7 +65,7 @@ class Network:
         variables = LOCAL_ONLY | {
             "TMPDIR": self.home / "tmp",
             "PIP_NO_INDEX": "1",
-            "PIP_NO_DEPS": "1",  # they are all there, and pip takes seconds to agree
+            "PIP_NO_DEPS": "1",  # they are all installed, and pip takes seconds to verify that
             "CLSERVE_CACHE_DIR": os.environ["CLSERVE_CACHE_DIR"],
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
             "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": 200 * 2**20,
@@ -95,7 +95,7 @@ class Network:
 
 
 def _prepare_environment(folder, seen_at, worker):
-    """In place of a package index: an environment that sees the tests' packages, but not their clserve."""
+    """Makes a venv that sees the tests' packages but not their clserve, so that no package index is needed."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     (packages / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n")

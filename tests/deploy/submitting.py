@@ -1,4 +1,4 @@
-"""A confined scenario: starts a cluster from deploy/, submits to it as docs/deploy.md says, and notes what happened.
+"""A confined scenario: starts a cluster from deploy/, submits to it as docs/deploy.md says, and saves the results.
 
 HOME stands for the user's laptop. The tests read `seen.json` there, and the head's files in `head/`.
 """
@@ -75,7 +75,7 @@ def get(path, headers):
         return answer.read()
 
 
-def answer_to_request(headers):
+def job_states(headers):
     """The submitted jobs' states, or the HTTP status of the refusal."""
     try:
         return [job["status"] for job in json.loads(get("api/jobs/", headers)) if job["type"] == "SUBMISSION"]
@@ -117,9 +117,9 @@ def main():
         wait_until(lambda: any(scraped > ended for _, scraped in stack.now(f"timestamp({pushed})")))
         token = (LAPTOP / ".ray" / "auth_token").read_text().strip()
         seen = {
-            "without a token": answer_to_request({}),
-            "with a wrong token": answer_to_request({"Authorization": "Bearer wrong"}),
-            "with the token": answer_to_request({"Authorization": f"Bearer {token}"}),
+            "without a token": job_states({}),
+            "with a wrong token": job_states({"Authorization": "Bearer wrong"}),
+            "with the token": job_states({"Authorization": f"Bearer {token}"}),
             "statistics": json.loads(get("usage_stats_enabled", {"Authorization": f"Bearer {token}"}))["data"],
             "scraped": [labels for labels, _ in stack.history(f'clserve_workers{{instance="{stack.pool}"}}')],
             "pushed items": stack.total(pushed),

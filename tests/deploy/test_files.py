@@ -19,7 +19,7 @@ ROOT = DEPLOY.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 CLUSTERS = ["cluster/ssh.yaml", "cluster/aws.yaml"]
 RAY_JOB = read_yaml("rayjob.yaml")["spec"]
-QUIET = "RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/"
+NO_REPORT_URL = "RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/"
 
 
 def stages():
@@ -55,11 +55,11 @@ def test_a_cluster_file_passes_rays_schema_and_its_commands_parse(name):
 
 
 @pytest.mark.parametrize("name", CLUSTERS)
-def test_a_cluster_needs_a_token_and_reports_to_nobody(name):
+def test_a_cluster_needs_a_token_and_sends_no_usage_statistics(name):
     cluster = read_yaml(name)
     assert cluster["auth_mode"] == "token"
     (start,) = (command for command in cluster["head_start_ray_commands"] if "ray start" in command)
-    assert {QUIET, "--disable-usage-stats", "--dashboard-host=127.0.0.1"} <= set(start.split())
+    assert {NO_REPORT_URL, "--disable-usage-stats", "--dashboard-host=127.0.0.1"} <= set(start.split())
 
 
 def test_aws_installs_as_the_cluster_that_the_tests_run():
@@ -118,14 +118,16 @@ def test_the_images_get_all_that_the_wheel_is_built_from_and_no_more():
 
 
 @pytest.mark.parametrize("image", ["cpu", "nvidia"])
-def test_an_image_has_the_wheel_a_linker_and_a_quiet_ray(image):
+def test_an_image_has_the_wheel_a_linker_and_no_usage_statistics(image):
     script = "\n".join(arguments(image, "RUN"))
     assert subprocess.run(["sh", "-n"], input=script, text=True).returncode == 0
     assert {"binutils", "wget"} <= set(re.search(r"apt-get install ([^&\n]*)", script)[1].split())
     (installed,) = re.findall(r"pip install --no-cache-dir (.*)", script)
     assert shlex.split(installed) == ["/wheels/clserve-*.whl", "ray[default]==${RAY_VERSION}"]
     assert "/home/clserve/ray_bootstrap_config.yaml" in script
-    assert {"RAY_AUTH_MODE=token", "RAY_USAGE_STATS_ENABLED=0", QUIET} <= set(" ".join(arguments(image, "ENV")).split())
+    assert {"RAY_AUTH_MODE=token", "RAY_USAGE_STATS_ENABLED=0", NO_REPORT_URL} <= set(
+        " ".join(arguments(image, "ENV")).split()
+    )
     assert arguments(image, "USER") == [re.search(r"--uid (\d+)", script)[1]]
 
 

@@ -1,1 +1,1 @@
-from tests.runtime.conftest import _cache_with_pad, pip_pocl, warm_cache  # noqa: F401
+from tests.support.pocl import pip_pocl, warm_cache  # noqa: F401

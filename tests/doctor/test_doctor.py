@@ -10,9 +10,10 @@ from typer.testing import CliRunner
 
 from clserve.cli.main import app
 from clserve.doctor.gpus import check_gpus
-from clserve.doctor.prober import Answer, Prober
+from clserve.doctor.runner import ProbeResult, ProbeRunner
 from tests.support.made_up import CPU, NVIDIA
 from tests.support.processes import register, with_linker, with_mounts, without_drivers, without_linker
+from tests.support.workload import wait_until
 
 pytestmark = pytest.mark.usefixtures("pip_pocl")
 
@@ -44,6 +45,7 @@ def test_a_read_only_cache_and_a_small_shm_are_warnings_and_all_else_works(tmp_p
     assert_finds(found["shared_memory"], "warning", "64 MiB", "--shm-size")
 
 
+@pytest.mark.full
 def test_no_driver(tmp_path):
     status, found = doctor(tmp_path, **without_drivers(tmp_path))
     assert status == 1
@@ -51,6 +53,7 @@ def test_no_driver(tmp_path):
     assert (found["cache"]["status"], found["pool"]["status"]) == ("ok", "skipped")
 
 
+@pytest.mark.full
 def test_a_conda_driver_that_does_not_load_is_named(tmp_path):
     icd = register(tmp_path / "conda", "libmissing.so")
     machine = without_drivers(tmp_path, system=True) | {"OCL_ICD_VENDORS": "", "CONDA_PREFIX": tmp_path / "conda"}
@@ -66,27 +69,37 @@ def test_no_linker_is_found_although_the_users_cache_is_warm(tmp_path, warm_cach
 
 
 @pytest.mark.full
-def test_a_crash_is_a_finding(tmp_path):
+def test_a_crash_is_reported(tmp_path):
     status, found = doctor(tmp_path, **with_linker(tmp_path, 'case "$*" in *--version*) exit 0;; esac; exit 1'))
     assert status == 1
     assert_finds(found["device"], "error", "crashed (signal 6", "driver")
     assert "linking" in found["device"]["message"]
 
 
-@pytest.mark.full
-def test_a_hang_is_a_finding_and_leaves_no_process(tmp_path, monkeypatch):
+def test_a_hang_is_reported_and_leaves_no_process(tmp_path, monkeypatch):
     hang = f"import os, pathlib, time; pathlib.Path('{tmp_path}/pid').write_text(str(os.getpid())); time.sleep(600)"
     (tmp_path / "sitecustomize.py").write_text(hang)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    done = CliRunner().invoke(app, ["doctor", "--timeout", "2"])
+    communicate, pid_file = subprocess.Popen.communicate, tmp_path / "pid"
+
+    def once_it_hangs(process, timeout):
+        wait_until(lambda: pid_file.exists() and pid_file.read_text())
+        return communicate(process, timeout=timeout)
+
+    monkeypatch.setattr(subprocess.Popen, "communicate", once_it_hangs)
+    done = CliRunner().invoke(app, ["doctor", "--timeout", "1"])
     assert done.exit_code == 1
     assert "could not list its devices: it hung" in done.stdout
-    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+    assert not psutil.pid_exists(int(pid_file.read_text()))
 
 
-def test_a_pool_that_fails_is_told_in_plain_words(monkeypatch):
-    answers = {"devices": Answer([asdict(CPU)]), "kernel": Answer(), "pool": Answer(fault="Ray [/did] not start")}
-    monkeypatch.setattr(Prober, "ask", lambda _, name, *__: answers[name])
+def test_a_pool_that_fails_is_reported_without_markup(monkeypatch):
+    answers = {
+        "devices": ProbeResult([asdict(CPU)]),
+        "kernel": ProbeResult(),
+        "pool": ProbeResult(error="Ray [/did] not start"),
+    }
+    monkeypatch.setattr(ProbeRunner, "run", lambda _, name, *__: answers[name])
     done = CliRunner().invoke(app, ["doctor"])
     *_, problem, advice = done.stdout.splitlines()
     assert done.exit_code == 1
@@ -97,7 +110,7 @@ def test_a_pool_that_fails_is_told_in_plain_words(monkeypatch):
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Writes files below a made-up root, and returns it."""
+    """Writes files below a fake root, and returns it."""
     monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
 
     def with_files(files):

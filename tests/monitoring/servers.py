@@ -21,7 +21,7 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Stack:
-    """It differs from deploy/ in its ports, and in its haste: it looks every second, and alerts at once."""
+    """Unlike deploy/, it uses free ports, scrapes every second, and fires alerts without a delay."""
 
     def __init__(self, folder, cleanup):
         with contextlib.ExitStack() as held:
@@ -57,7 +57,7 @@ class Stack:
         return [(series["metric"], float(series["value"][1])) for series in found]
 
     def settle(self):
-        """Waits for one more good scrape, and notes its time. On a busy machine, a later one may time out."""
+        """Waits for one more good scrape, and records its time for `settled`: a later scrape may time out."""
         start = time.time()
 
         def scraped():

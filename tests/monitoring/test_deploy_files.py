@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from clserve.workers.metrics import Metrics
 from tests.monitoring.deployment import DASHBOARD, DASHBOARD_FILE, DEPLOY, PANELS, flags, promtool, read_yaml
 
@@ -22,10 +24,12 @@ def mounted(service, path):
     raise AssertionError(f"{service} has nothing mounted at {path}")
 
 
+@pytest.mark.full
 def test_promtool_accepts_the_configuration_and_the_rules():
     assert "rules found" in promtool("check", "config", DEPLOY / "prometheus.yml")
 
 
+@pytest.mark.full
 def test_the_alerts_pass_their_unit_tests():
     assert "SUCCESS" in promtool("test", "rules", DEPLOY / "alerts.test.yml")
 
@@ -55,8 +59,8 @@ def test_the_dashboard_is_what_its_generator_writes(tmp_path):
 def test_the_panels_are_explained_and_tile_the_page():
     assert all(panel["description"] and panel["targets"] for panel in PANELS.values())
     places = [panel["gridPos"] for panel in DASHBOARD["panels"]]
-    cells = [(p["y"] + down, p["x"] + across) for p in places for down in range(p["h"]) for across in range(p["w"])]
-    assert sorted(cells) == list(itertools.product(range(max(cells)[0] + 1), range(24)))
+    squares = [(p["y"] + down, p["x"] + across) for p in places for down in range(p["h"]) for across in range(p["w"])]
+    assert sorted(squares) == list(itertools.product(range(max(squares)[0] + 1), range(24)))
 
 
 def test_the_services_share_the_hosts_network_and_listen_on_loopback_only():

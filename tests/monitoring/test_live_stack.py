@@ -1,4 +1,4 @@
-"""A real Prometheus watches a pool work, fail batches and lose a worker."""
+"""A real Prometheus scrapes a pool that runs batches, fails some and loses a worker."""
 
 import contextlib
 import math
@@ -43,7 +43,7 @@ def pool(stack):
 def as_grafana_sends(query, **chosen):
     values = {variable["name"]: variable.get("allValue") for variable in DASHBOARD["templating"]["list"]} | chosen
     values |= {"__rate_interval": "5m", "__range": "15m", "__interval": "1s"}
-    # Without its fallback, which would pass for data.
+    # Without its fallback, which would be mistaken for data.
     return re.sub(r"\$(\w+)", lambda found: values[found[1]], query).removesuffix(" or vector(0)")
 
 

@@ -10,7 +10,6 @@ from clserve.cli.main import app
 from tests.packaging import interface
 
 STORED = Path(__file__).with_name("stored")
-SECTIONS = ("python_api", "command_line", "pool", "environment", "profile_families", "tuning_keys")
 
 
 def broken_facts(section):
@@ -19,17 +18,22 @@ def broken_facts(section):
     return sorted(set(released) - set(getattr(interface, section)()))
 
 
-@pytest.mark.parametrize("section", SECTIONS)
+@pytest.mark.parametrize("section", ["python_api", "command_line", "environment", "profile_families", "tuning_keys"])
 def test_the_released_interface_still_holds(section):
     assert broken_facts(section) == []
+
+
+@pytest.mark.usefixtures("shared_ray")
+def test_a_pool_still_has_the_released_metrics_and_logger():
+    assert broken_facts("pool") == []
 
 
 def test_a_dropped_export_or_method_is_noticed(monkeypatch):
     monkeypatch.setattr(ops, "__all__", [name for name in ops.__all__ if name != "L2Pool"])
     monkeypatch.delattr(clserve.Pool, "imap")
-    assert {"clserve.ops exports L2Pool", "clserve.Pool.imap requires ['op', 'batches']"} <= {
-        *broken_facts("python_api")
-    }
+    broken = broken_facts("python_api")
+    assert "clserve.ops exports L2Pool" in broken
+    assert "clserve.Pool.imap requires ['op', 'batches']" in broken
 
 
 @pytest.mark.parametrize(

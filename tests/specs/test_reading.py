@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import clserve
 from clserve import ops
-from clserve.specs.vocabulary import OPS
+from clserve.specs.schema import OPS
 
 W = "weight: [[[[1]]]]"
 

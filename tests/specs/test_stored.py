@@ -1,6 +1,6 @@
 """What users have stored must open in every later release.
 
-Never edit or regenerate the files under stored/. If a test here fails, mend the reader. A new version of the format
+Never edit or regenerate the files under stored/. If a test here fails, fix the reader. A new version of the format
 gets a new folder.
 """
 

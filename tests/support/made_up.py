@@ -1,4 +1,4 @@
-"""Devices that this machine need not have."""
+"""Fake device descriptions."""
 
 from dataclasses import replace
 

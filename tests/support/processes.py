@@ -1,4 +1,4 @@
-"""Runs Python on a machine that differs from this one: by its environment, its mounts or its CPU."""
+"""Runs a script in a subprocess with a different environment, different mounts or an emulated CPU."""
 
 import functools
 import importlib.util
@@ -17,21 +17,25 @@ from tests.support.needs import require
 ROOT = Path(__file__).parents[2]
 PIP_DRIVER = "3.0-rc2"
 
-# `pad()` builds and checks the cheapest program that there is, and returns where it came from.
+# Each script starts with this. `pad()` runs and checks the cheapest kernel, and returns "memory", "disk" or "compiled".
 _PRELUDE = """
 import functools, json, os, sys
 import numpy as np
 import clserve
 from clserve import ops
+from clserve.runtime.session import engine_of
 
 session = functools.cache(lambda: clserve.Session("cpu"))
 
 def pad(mode="constant", on=None):
-    engine, x = (on or session())._engine, np.arange(12, dtype=np.float32).reshape(1, 1, 3, 4)
+    engine, x = engine_of(on or session()), np.arange(12, dtype=np.float32).reshape(1, 1, 3, 4)
     outcome = engine.execute(engine.prepare(ops.Pad(pads=1, mode=mode), x))
     np.testing.assert_array_equal(outcome.result, np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], mode))
     (source,) = (source for source, count in outcome.programs.items() if count)
     return source
+
+def program_cache():
+    return engine_of(session())._planner._programs
 
 def refusal(call):
     try:
@@ -60,7 +64,7 @@ def answer_of(process):
 
 
 def ask(script, cache, prefix=(), **environment):
-    """What `script` passes to `answer`."""
+    """Runs `script`, and returns what it passed to `answer`."""
     return answer_of(start(script, cache, prefix, **environment))
 
 
@@ -92,14 +96,14 @@ def without_drivers(folder, system=False):
 
 
 def without_linker(folder):
-    """The same for a machine with pip's PoCL alone, and no `ld`."""
+    """The arguments of `ask` for a machine with only pip's PoCL, and no `ld`."""
     if shutil.which("ld", path="/usr/local/bin"):
         pytest.skip("PoCL finds /usr/local/bin/ld whatever PATH is")
     return {"PATH": folder / "bin", "OCL_ICD_VENDORS": folder}
 
 
 def with_linker(folder, body):
-    """The same with a shell script as `ld`, in which $LD is the real one."""
+    """Like `without_linker`, but with a shell script as `ld`, in which $LD is the real one."""
     linker = folder / "bin" / "ld"
     linker.parent.mkdir(exist_ok=True)
     linker.write_text(f"#!/bin/sh\nPATH='{os.environ['PATH']}' LD='{shutil.which('ld')}'\n{body}\n")

@@ -1,4 +1,4 @@
-"""A folder of checksummed entries. Whatever is wrong with it, the worst outcome is a miss."""
+"""A folder of checksummed entries. Any damage to it results in a cache miss, never an error."""
 
 import contextlib
 import hashlib
@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 _log = logging.getLogger("clserve")
-_OWN_NAME = re.compile(r"[0-9a-f]{64}\.(bin|\w+\.tmp)")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(bin|\w+\.tmp)")
 _DIGEST_BYTES = 32
 MAX_BYTES = 256 << 20
 
@@ -32,11 +32,11 @@ class DiskCache:
         if entry[:_DIGEST_BYTES] != _digest(key, payload):
             return None
         with contextlib.suppress(OSError):
-            os.utime(path)  # the least recently used entries go first
+            os.utime(path)  # eviction is by modification time
         return payload
 
     def put(self, key: str, payload: bytes) -> None:
-        """Writes by rename, so that other processes see a whole entry or none."""
+        """Writes atomically by rename, so that other processes see a whole entry or none."""
         path = self._path(key)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -44,11 +44,11 @@ class DiskCache:
             try:
                 with os.fdopen(descriptor, "wb") as file:
                     file.write(_digest(key, payload) + payload)
-                Path(name).chmod(0o644)  # a cache filled in an image serves the user who runs it
+                Path(name).chmod(0o644)  # so that a cache baked into a container image is readable by any user
                 Path(name).replace(path)
             finally:
                 Path(name).unlink(missing_ok=True)
-            self._trim()
+            self._evict()
         except OSError as error:
             if not self._warned:
                 self._warned = True
@@ -56,18 +56,18 @@ class DiskCache:
 
     def is_empty(self) -> bool:
         try:
-            return not any(_OWN_NAME.fullmatch(path.name) for path in self._folder.iterdir())
+            return not any(_ENTRY_NAME.fullmatch(path.name) for path in self._folder.iterdir())
         except OSError:
             return True
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{hashlib.sha256(key.encode()).hexdigest()}.bin"
 
-    def _trim(self) -> None:
+    def _evict(self) -> None:
         entries = []
         for path in self._folder.iterdir():
-            with contextlib.suppress(OSError):  # another process may be trimming too
-                if _OWN_NAME.fullmatch(path.name):
+            with contextlib.suppress(OSError):  # another process may be evicting too
+                if _ENTRY_NAME.fullmatch(path.name):
                     status = path.stat()
                     entries.append((status.st_mtime_ns, status.st_size, path))
         excess = sum(size for _, size, _ in entries) - self._max_bytes

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+from cachetools import LRUCache
+
 from clserve.errors import DeviceError
 from clserve.kernels.launch import Program
+from clserve.runtime.build import pocl_files
 from clserve.runtime.build.disk_cache import DiskCache
-from clserve.runtime.build.folders import programs_folder
 from clserve.runtime.device.opencl import cl, compiler_identity
-from clserve.runtime.lru import Lru
-from clserve.runtime.pocl import files as pocl_files
+from clserve.runtime.folders import programs_folder
 from clserve.runtime.pocl import source as pocl_source
 from clserve.runtime.pocl.cpu_target import is_pip_build
 from clserve.runtime.pocl.linker import require_linker
@@ -21,8 +22,8 @@ from clserve.runtime.pocl.linker import require_linker
 Source = Literal["memory", "disk", "compiled"]
 _OPTIONS = "-cl-std=CL1.2 -w"
 _IEEE_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"  # without it, a GPU's 3x / x can be just under 3
-_IN_MEMORY = 512
-_BUILDERS = 4  # NVIDIA's driver holds a lock for part of each build, so more gain nothing
+_MAX_IN_MEMORY = 512
+_BUILD_THREADS = 4  # NVIDIA's driver holds a lock for part of each build, so more gain nothing
 _HOPPER_ONLY = b"//SM90A "
 
 
@@ -31,18 +32,20 @@ class BuildError(DeviceError):
 
 
 class Programs:
+    """One context's program cache. It is not thread-safe: the engine calls it under its planning lock."""
+
     def __init__(self, context: cl.Context) -> None:
         self._context = context
         self._device = device = context.devices[0]
         self._compiler = compiler_identity(device)
         has_ieee_division = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = f"{_OPTIONS} {_IEEE_DIVISION}" if has_ieee_division else _OPTIONS
-        self._memory: Lru[Program, cl.Program] = Lru(_IN_MEMORY)
+        self._memory: LRUCache[Program, cl.Program] = LRUCache(_MAX_IN_MEMORY)
         self._disk = DiskCache(programs_folder())
         self._is_pip_pocl = is_pip_build(device.platform.version)
         self._builds_in_threads = device.platform.name.startswith("NVIDIA")
         if self._is_pip_pocl and self._disk.is_empty():
-            require_linker()  # at once, since nothing can run without it
+            require_linker()  # fail early, since nothing can run without it
 
     def get(self, program: Program) -> tuple[cl.Program, Source]:
         if (built := self._memory.get(program)) is not None:
@@ -51,14 +54,14 @@ class Programs:
 
     @contextlib.contextmanager
     def building(self, programs: Iterable[Program]) -> Iterator[Callable[[Program], tuple[cl.Program, Source]]]:
-        """Gives a `get` for these programs. NVIDIA's are built in threads meanwhile, as the caller packs weights."""
+        """Yields a `get` for these programs. On NVIDIA, threads build them while the caller packs weights."""
         missing = [program for program in programs if self._memory.get(program) is None]
         if len(missing) < 2 or not self._builds_in_threads:
             yield self.get
             return
-        # The threads' own filters end out of order, so each must start from one that is the same.
+        # `catch_warnings` is not thread-safe. Set here first, the filter is the same whichever thread restores it.
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            threads = ThreadPoolExecutor(_BUILDERS, "clserve-build")
+            threads = ThreadPoolExecutor(_BUILD_THREADS, "clserve-build")
             try:
                 made = {program: threads.submit(self._make, program) for program in missing}
                 yield lambda each: self._keep(each, *made[each].result()) if each in made else self.get(each)
@@ -66,7 +69,8 @@ class Programs:
                 threads.shutdown(cancel_futures=True)
 
     def _keep(self, program: Program, built: cl.Program, source: Source) -> tuple[cl.Program, Source]:
-        return self._memory.put(program, built), source
+        self._memory[program] = built
+        return built, source
 
     def _make(self, program: Program) -> tuple[cl.Program, Source]:
         source = pocl_source.outlined(program.source) if self._is_pip_pocl else program.source
@@ -83,7 +87,7 @@ class Programs:
 
     def _compile(self, source: str) -> tuple[cl.Program, bytes]:
         source, option = pocl_source.with_own_declarations(source) if self._is_pip_pocl else (source, "")
-        with pocl_files.ready_to_build(self._device, links=True):
+        with pocl_files.ready_to_build(self._device, from_source=True):
             built = _build(cl.Program(self._context, source), f"{self._options} {option}")
             binary = built.binaries[0]  # PoCL generates its machine code here
             pocl_files.track(built, binary)
@@ -94,7 +98,7 @@ class Programs:
         return built, binary
 
     def _load(self, binary: bytes) -> cl.Program:
-        with pocl_files.ready_to_build(self._device, links=False):
+        with pocl_files.ready_to_build(self._device, from_source=False):
             built = _build(cl.Program(self._context, [self._device], [binary]), self._options)
             pocl_files.track(built, binary)
         return built

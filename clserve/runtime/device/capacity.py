@@ -43,7 +43,7 @@ class Capacity(NamedTuple):
 
 
 def check_host_memory(result_bytes: int) -> None:
-    """The system would promise the memory, and kill the process once the result was written to it."""
+    """With overcommit, the allocation would succeed and the process be killed when the result is written."""
     if sys.platform != "win32":
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if result_bytes > installed:

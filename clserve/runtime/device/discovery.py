@@ -23,15 +23,15 @@ def discover() -> dict[Device, cl.Device]:
             anonymous = device.kind == "gpu" and device.address is None
             unique.setdefault(replace(device, index=position * anonymous), handle)
 
-    def merit(device: Device) -> tuple[bool, bool, bool, bool, int, str, str]:
+    def rank(device: Device) -> tuple[bool, bool, bool, bool, int, str, str]:
         handle = unique[device]
         discrete = device.kind == "gpu" and not handle.host_unified_memory
         speed = handle.max_compute_units * handle.max_clock_frequency
-        # Drivers of one CPU tie on speed, and load in the order of a folder's entries, which is not to decide.
-        is_pips = is_pip_build(handle.platform.version)
-        return not is_simulator(device), device.kind == "gpu", discrete, is_pips, speed, device.platform, device.driver
+        # Drivers of one CPU tie on speed. The later keys keep the order independent of how they were loaded.
+        from_pip = is_pip_build(handle.platform.version)
+        return not is_simulator(device), device.kind == "gpu", discrete, from_pip, speed, device.platform, device.driver
 
-    ranked = sorted(unique, key=merit, reverse=True)
+    ranked = sorted(unique, key=rank, reverse=True)
     return {replace(device, index=index): unique[device] for index, device in enumerate(ranked)}
 
 

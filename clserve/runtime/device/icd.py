@@ -10,8 +10,8 @@ _VENDORS = "etc/OpenCL/vendors"
 
 
 def icd_files(root: Path = Path("/")) -> list[Path]:
-    """The system's and conda's, or those that the user chose. pyopencl's loader also finds pip's PoCL."""
-    if chosen := _chosen():
+    """The system's and conda's .icd files, or the user's chosen ones. pyopencl's loader also finds pip's PoCL."""
+    if chosen := _user_vendors_path():
         return [Path(chosen)] if chosen.endswith(".icd") else sorted(Path(chosen).glob("*.icd"))
     return [*sorted((root / _VENDORS).glob("*.icd")), *_conda_icd_files()]
 
@@ -21,7 +21,7 @@ def loader_environment(scratch: Path) -> dict[str, str]:
 
     It reads one folder, and its older releases ignore OCL_ICD_FILENAMES, so a new folder links to the files.
     """
-    if _chosen() or not _conda_icd_files():
+    if _user_vendors_path() or not _conda_icd_files():
         return {}
     merged = scratch / "vendors"
     merged.mkdir(exist_ok=True)
@@ -51,11 +51,11 @@ def _loadable_together(files: list[Path]) -> Iterator[Path]:
         yield file
 
 
-def _chosen() -> str | None:
+def _user_vendors_path() -> str | None:
     return os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH")
 
 
 def _conda_icd_files() -> list[Path]:
-    """Of this Python's environment, the one that a venv was made from, and the active one."""
+    """From this Python's environment, a venv's base environment, and the active conda environment."""
     prefixes = dict.fromkeys(filter(None, [sys.prefix, sys.base_prefix, os.environ.get("CONDA_PREFIX")]))
     return [file for prefix in prefixes for file in sorted(Path(prefix, _VENDORS).glob("*.icd"))]

@@ -8,20 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clserve.errors import DeviceError
-from clserve.runtime.build.folders import make_scratch_folder
 from clserve.runtime.device.icd import loader_environment
+from clserve.runtime.folders import make_scratch_folder
 from clserve.runtime.pocl import cpu_target
 
-__all__ = [
-    "all_devices",
-    "cl",
-    "compiler_identity",
-    "environment",
-    "is_pocl",
-    "open_context",
-    "refuse_forked_child",
-    "scratch_folder",
-]
+__all__ = ["cl"]  # so that type checkers let other modules import it from here
 
 
 @contextlib.contextmanager
@@ -75,7 +66,7 @@ def compiler_identity(device: cl.Device) -> str:
 def refuse_forked_child() -> None:
     if _loaded and _loaded[0] != os.getpid():
         raise DeviceError(
-            "this process was forked after OpenCL was loaded, and the driver's threads did not come along. "
+            "this process was forked after OpenCL was loaded, and the driver's threads do not survive a fork. "
             "Use a clserve.Pool, or multiprocessing's 'spawn' start method"
         )
 
@@ -90,14 +81,14 @@ def scratch_folder() -> Path:
 
 
 def _load() -> list[cl.Device]:
-    # PoCL would otherwise compile again at launch, for each new grid size, past the reach of our cache.
+    # PoCL would otherwise compile again at launch, for each new grid size, bypassing our cache.
     os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "0"
     try:
         # PoCL aborts on a damaged file in its own cache, so that cache lives only as long as the process.
-        # What lasts is the program binary, machine code included, in our checksummed cache.
+        # Our checksummed cache persists the program binary, machine code included.
         found = _list_devices(pocl_folder=str(scratch_folder()), **loader_environment(scratch_folder()))
     except DeviceError:
-        # Only PoCL needs that folder, and a GPU serves without it.
+        # Only PoCL needs that folder, and a GPU works without it.
         found = [device for device in _list_devices(pocl_folder=os.devnull) if not is_pocl(device.platform)]
         if not found:
             raise
@@ -110,7 +101,7 @@ def _load() -> list[cl.Device]:
 
 def _list_devices(pocl_folder: str, **settings: str) -> list[cl.Device]:
     found: list[cl.Device] = []
-    # Without its kernel cache, PoCL removes a released program's files from under an equal one.
+    # Without its kernel cache, releasing a program deletes files that an identical program still uses.
     with environment(POCL_CACHE_DIR=pocl_folder, POCL_KERNEL_CACHE="1", **settings):
         try:
             platforms = cl.get_platforms()

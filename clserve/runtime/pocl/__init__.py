@@ -1,1 +1,1 @@
-"""What PoCL, the CPU driver, needs in order to build programs quickly and correctly."""
+"""Workarounds for pip's build of PoCL, the CPU driver. None of them loads OpenCL."""

@@ -25,7 +25,7 @@ def is_pip_build(platform_version: str) -> bool:
 
 
 def better_name(name: str, float_lanes: int) -> str | None:
-    """None if `name` fits the CPU. Else the CPU that PoCL's library for these flags was itself compiled for.
+    """The LLVM CPU name that PoCL's built-in library was compiled for, or None if `name` already fits.
 
     `float_lanes` is PoCL's native vector width, which it reads from the same flags as its choice of library.
     """
@@ -45,12 +45,12 @@ def retarget(address: int, platform_version: str, device_version: str, float_lan
         return None
     if ctypes.c_char_p.from_address(address + _NAME_OFFSET).value != name.encode():
         return None  # done already, as for a driver that is registered twice
-    strdup = ctypes.CDLL(None).strdup  # the string is PoCL's from now on, and outlives Python's objects
+    strdup = ctypes.CDLL(None).strdup  # PoCL takes ownership of the string, which must outlive Python's objects
     strdup.restype = ctypes.c_void_p
     ctypes.c_void_p.from_address(address + _NAME_OFFSET).value = strdup(better.encode())
     return better
 
 
 def _cpu_flags() -> Mapping[str, bool]:
-    """NumPy asks the CPU itself. Under an emulator, /proc/cpuinfo describes the host."""
+    """From NumPy, which uses CPUID. Under an emulator, /proc/cpuinfo describes the host."""
     return getattr(importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {})

@@ -1,4 +1,4 @@
-"""Two rewritings of a program's source that spare pip's PoCL about half of its time to compile."""
+"""Two source transformations that roughly halve the compile time of pip's PoCL."""
 
 import functools
 import re
@@ -12,7 +12,7 @@ _KERNEL = re.compile(r"^KERNEL (\w+)\((.*?)\) \{$", re.MULTILINE | re.DOTALL)
 _PARAMETER_TYPE = re.compile(r"(?:global )?(?:const )?\w+ \*(?:restrict )?|const \w+ ")
 _PARAMETER_MACRO = re.compile(r"\b\w*PARAMETERS?\b")
 _PARAMETER_MACRO_DEFINITION = re.compile(r"^#define \w*PARAMETERS?\b(?:.*\\\n)*.*\n", re.MULTILINE)
-_NEEDS_ITS_GROUP = re.compile(r"\b(?:barrier|local|get_local_id|get_group_id)\b")
+_USES_WORK_GROUP = re.compile(r"\b(?:barrier|local|get_local_id|get_group_id)\b")
 _FASTER_INLINE = {"depthwise", "depthwise_taps", "resample"}  # by 3 to 20%
 
 _HEADER = "pocl_binary_distribution/.libs/share/pocl/include/opencl-c.h"
@@ -24,10 +24,10 @@ _DECLARED_NAME = re.compile(r"\b(?!__attribute__)(\w+)\s*\((?!\()")
 def outlined(source: str) -> str:
     """Moves the kernel's body into a function that is not inlined, if its work-items are independent.
 
-    PoCL copies a kernel into three entry points, and optimises and assembles each. This leaves it a call to copy.
+    PoCL copies a kernel into three entry points, and optimises and assembles each. Now it copies only a call.
     """
     kernel = _KERNEL.search(source)
-    if not kernel or kernel[1] in _FASTER_INLINE or _NEEDS_ITS_GROUP.search(_COMMENT.sub("", source)):
+    if not kernel or kernel[1] in _FASTER_INLINE or _USES_WORK_GROUP.search(_COMMENT.sub("", source)):
         return source
     name, parameters = kernel.groups()
     body = f"static __attribute__((noinline)) void {name}_body({parameters}, size_t id_0, size_t id_1, size_t size_0)"
@@ -43,12 +43,12 @@ def outlined(source: str) -> str:
 
 
 def _as_arguments(parameters: str) -> str:
-    """Drops the types. A macro that lists parameters gives way to a twin that lists their names."""
+    """Drops the types. A macro X that lists parameters is replaced by X_NAMES, which lists only their names."""
     return _PARAMETER_MACRO.sub(r"\g<0>_NAMES", _PARAMETER_TYPE.sub("", parameters))
 
 
 def with_own_declarations(source: str) -> tuple[str, str]:
-    """The source behind the built-in functions that it can name, and the option that hides the others.
+    """Prepends declarations of only the built-ins that the source may use. Also gives the option that skips the rest.
 
     PoCL would parse a megabyte of declarations for each program. The machine code is the same either way.
     """
@@ -62,13 +62,13 @@ def with_own_declarations(source: str) -> tuple[str, str]:
 
 
 def _can_paste(name: str, words: set[str]) -> bool:
-    """Macros make names such as `convert_float8` out of several words."""
+    """Whether token pasting could build `name` from `words`, as it does `convert_float8`."""
     return not name or any(name[:end] in words and _can_paste(name[end:], words) for end in range(len(name), 0, -1))
 
 
 @functools.cache
 def _header() -> list[tuple[str, str]]:
-    """Each declaration under its function's name, and each directive under none. Empty if the file is not found."""
+    """(function name, declaration) and ("", directive) pairs from opencl-c.h. Empty if the file is not found."""
     try:
         text = Path(str(metadata.distribution("pocl-binary-distribution").locate_file(_HEADER))).read_text("utf-8")
     except (ImportError, OSError):

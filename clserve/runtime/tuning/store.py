@@ -1,16 +1,15 @@
 """The settings that `clserve tune` has stored for a device."""
 
-import contextlib
 import os
-import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from clserve.errors import WriteError
+from clserve.locking import locked
 from clserve.runtime.build.disk_cache import DiskCache
-from clserve.runtime.build.folders import cache_folder
 from clserve.runtime.device.opencl import cl, compiler_identity
+from clserve.runtime.folders import cache_folder
 
 
 def _folder() -> Path:
@@ -32,9 +31,9 @@ def check_writable() -> None:
 
 
 def update_tuned(device: cl.Device, change: Callable[[frozenset[str]], Collection[str]]) -> None:
-    """Replaces the stored settings by what `change` makes of them. Processes that do so at once take turns."""
+    """Replaces the stored settings with `change(settings)`, under a lock that other processes share."""
     check_writable()
-    with _locked():
+    with locked(_folder()):
         settings = frozenset(change(read_tuned(device)))
         DiskCache(_folder()).put(compiler_identity(device), "\n".join(sorted(settings)).encode())
         if read_tuned(device) != settings:
@@ -43,16 +42,3 @@ def update_tuned(device: cl.Device, change: Callable[[frozenset[str]], Collectio
 
 def _unwritable(reason: str | None) -> WriteError:
     return WriteError(f"the settings cannot be stored in {_folder()} ({reason}). Set CLSERVE_CACHE_DIR")
-
-
-@contextlib.contextmanager
-def _locked() -> Iterator[None]:
-    with contextlib.ExitStack() as held:
-        if sys.platform != "win32":
-            import fcntl
-
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                descriptor = os.open(_folder(), os.O_RDONLY)
-                held.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield

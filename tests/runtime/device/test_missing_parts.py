@@ -14,6 +14,7 @@ POOL = "answer(refusal(lambda: clserve.Pool(address='local')))"
 BOTH = [pytest.param(SESSION, id="Session"), pytest.param(POOL, id="Pool", marks=pytest.mark.full)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("script", BOTH)
 def test_no_driver(script, tmp_path):
     error = ask(script, tmp_path, **without_drivers(tmp_path))

@@ -1,4 +1,4 @@
-"""Whatever happens to the files, the worst outcome is a rebuild."""
+"""The program cache with a real driver. Whatever happens to its files, the worst outcome is a rebuild."""
 
 import hashlib
 from pathlib import Path
@@ -13,13 +13,14 @@ from clserve.runtime.build import programs
 from clserve.runtime.build.disk_cache import DiskCache
 from clserve.runtime.device import opencl
 from clserve.runtime.pocl import source as pocl_source
+from clserve.runtime.session import engine_of
 from tests.support.processes import answer_of, ask, start, with_linker, with_mounts
 
 pytestmark = pytest.mark.usefixtures("pip_pocl")
 
 
 def pad_in_a_new_session():
-    engine, x = clserve.Session("cpu")._engine, np.ones((1, 1, 3, 4), np.float32)
+    engine, x = engine_of(clserve.Session("cpu")), np.ones((1, 1, 3, 4), np.float32)
     outcome = engine.execute(engine.prepare(ops.Pad(pads=1), x))
     np.testing.assert_array_equal(outcome.result[0, 0], np.pad(x[0, 0], 1))
     (source,) = (source for source, count in outcome.programs.items() if count)
@@ -52,14 +53,14 @@ def test_a_binary_that_the_driver_refuses_is_rebuilt(entry, monkeypatch):
     assert pad_in_a_new_session() == "compiled"
 
 
-def test_pocl_gets_a_kernels_body_once_and_few_declarations(entry):
+def test_pocl_gets_an_outlined_kernel_and_only_the_declarations_it_uses(entry):
     assert b"pad_rows_body" in entry.read_bytes()
     source, option = pocl_source.with_own_declarations("PASTE(convert_, float8)(sqrt(x));  // no tan")
     assert option
     assert [f" {name}(" in source for name in ("convert_float8", "sqrt", "tan")] == [True, True, False]
 
 
-def test_a_kernel_whose_items_work_together_stays_whole():
+def test_a_kernel_that_uses_its_work_group_is_not_outlined():
     source = program("conv/tiled.cl").source
     assert pocl_source.outlined(source) == source
 
@@ -98,7 +99,7 @@ def test_processes_fill_one_cache_at_once(tmp_path, monkeypatch):
     script = """
         import pathlib, signal, time
 
-        signal.alarm(120)  # in case another never gets ready
+        signal.alarm(120)  # ends this process if another never gets ready
         session()
         folder = pathlib.Path(os.environ["CLSERVE_CACHE_DIR"])
         (folder / f"ready-{os.getpid()}").touch()
@@ -149,6 +150,7 @@ def test_full_disks(tmp_path):
     assert "disk is full" in error
 
 
+@pytest.mark.full
 def test_no_folder_to_build_in_is_an_error(tmp_path):
     mounts = with_mounts(*(f"mount -t tmpfs -o noexec none {folder}" for folder in (tmp_path, "/dev/shm")))
     assert "Point TMPDIR" in ask("answer(refusal(clserve.Session))", tmp_path, mounts, TMPDIR=tmp_path)
@@ -160,7 +162,7 @@ def test_a_cleaner_may_remove_the_scratch_folder_at_any_time(warm_cache):
         import shutil
         from clserve.runtime.device.opencl import scratch_folder
 
-        engine, x = session()._engine, np.ones((1, 1, 3, 4), np.float32)
+        engine, x = engine_of(session()), np.ones((1, 1, 3, 4), np.float32)
         loaded = engine.prepare(ops.Pad(pads=1), x)
         shutil.rmtree(scratch_folder())
         total = engine.execute(loaded).result.sum()
@@ -179,17 +181,17 @@ def test_the_scratch_folder_stays_bounded_over_hundreds_of_programs(warm_cache):
         from clserve.runtime.build import programs
         from clserve.runtime.device.opencl import scratch_folder
 
-        programs._IN_MEMORY = 10
-        engine, x = session()._engine, np.ones((1, 1, 3, 4), np.float32)
+        programs._MAX_IN_MEMORY = 10
+        engine, x = engine_of(session()), np.ones((1, 1, 3, 4), np.float32)
         planned = engine.prepare(ops.Pad(pads=1), x)
         (oldest,) = scratch_folder().glob("*/*/*/*/*.so")
 
         # One binary under many names stands in for minutes of compiling.
-        cache = engine._planner._programs
+        cache = program_cache()
         binary = next(cache._disk._folder.iterdir()).read_bytes()[32:]
         names = ("".join(name).encode() for name in itertools.product("ABCDEFGHIJKLMNOP", repeat=3))
         cache._disk.get = lambda _: re.sub(rb"(?<=[A-P]{2}/)[A-P]{6}", lambda _: next(names) + b"AAA", binary, count=1)
-        (program,) = cache._memory._entries
+        (program,) = cache._memory
         sources = {cache.get(program._replace(defines=(("NUMBER", number),)))[1] for number in range(300)}
         folders = len(list(scratch_folder().glob("*/*/program.bc")))
         answer(list(sources), folders, oldest.exists(), int(engine.execute(planned).result.sum()))
@@ -206,7 +208,7 @@ def test_new_sizes_and_a_second_process_compile_nothing_in_the_driver_either(tmp
     script = """
         weight = np.ones((8, 8, 3, 3), np.float32)
         op = ops.Sequential(ops.Conv(weight=weight, padding=1, activation="relu"), ops.MaxPool(kernel_size=2))
-        engine, counts = session()._engine, []
+        engine, counts = engine_of(session()), []
         for shape in [(2, 16, 16, 8), (2, 16, 16, 8), (1, 16, 16, 8), (5, 23, 37, 8), (3, 300, 280, 8)]:
             outcome = engine.execute(engine.prepare(op, np.ones(shape, np.float32), "NHWC"))
             assert outcome.result.min() == 72
@@ -239,7 +241,7 @@ def test_a_warm_call_builds_allocates_and_hashes_nothing(monkeypatch):
     spy(hashlib, "sha256")
     spy(programs, "_build")
     spy(opencl.cl, "Kernel")
-    # A CPU reads the caller's array where it lies, through a buffer that has no memory of its own.
+    # A CPU reads the caller's array in place, through a buffer that has no memory of its own.
     spy(opencl.cl, "Buffer", lambda _, flags, *__, **___: not flags & opencl.cl.mem_flags.USE_HOST_PTR)
     cold = session.run(op, x, "NHWC")
     assert set(calls) == {"sha256", "_build", "Kernel", "Buffer"}

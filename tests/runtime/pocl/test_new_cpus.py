@@ -35,7 +35,7 @@ def test_the_target_has_the_vector_width_of_the_library(monkeypatch, name, lanes
     assert cpu_target.better_name(name, lanes) == expected
 
 
-def test_numpy_still_tells_the_flags(pip_pocl):
+def test_numpy_still_reports_the_cpu_flags(pip_pocl):
     assert set(AVX2) <= set(cpu_target._cpu_flags())
 
 
@@ -45,14 +45,14 @@ def test_no_other_build_is_touched():
 
 
 @pytest.mark.full
-def test_zen_5_compiles_only_with_the_mend(pip_pocl, tmp_path):
+def test_zen_5_compiles_only_when_retargeted(pip_pocl, tmp_path):
     script = """
         from clserve.runtime.device import opencl
         from clserve.runtime.pocl import cpu_target
 
         retarget, cpu_target.retarget = cpu_target.retarget, lambda *_: None
         error = refusal(pad)
-        (handle,) = session()._engine._memory.context.devices
+        handle = engine_of(session()).handle
         keys = [opencl.compiler_identity(handle)]
 
         cpu_target.retarget = retarget

@@ -1,4 +1,4 @@
-"""The folder of entries, without a driver."""
+"""The disk cache and the scratch folders, without a driver."""
 
 import os
 import time
@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from clserve.runtime.build import folders
+from clserve.runtime import folders
 from clserve.runtime.build.disk_cache import DiskCache
 
 PAYLOAD = bytes(range(256)) * 4
@@ -80,7 +80,7 @@ def test_writers_that_race_and_trim_never_show_a_partial_entry(tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= limit
 
 
-def test_scratch_folders_of_killed_processes_are_swept_and_live_ones_stay(tmp_path, monkeypatch):
+def test_scratch_folders_of_killed_processes_are_removed_and_live_ones_stay(tmp_path, monkeypatch):
     monkeypatch.setattr(folders.tempfile, "tempdir", str(tmp_path))
     live, orphan = folders.make_scratch_folder(), tmp_path / "clserve-build-orphan"
     orphan.mkdir()

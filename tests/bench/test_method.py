@@ -9,14 +9,14 @@ from clserve.bench.sides import QUICK, Side, interleaved_medians
 from clserve.bench.suites import SUITES, select_layers
 
 
-def test_sides_take_turns_in_a_rotating_order():
-    turns = []
+def test_sides_are_interleaved_in_a_rotating_order():
+    order = []
 
     def side(name, seconds):
-        return Side(np.empty(0), lambda: turns.append(name) or seconds)
+        return Side(np.empty(0), lambda: order.append(name) or seconds)
 
     medians = interleaved_medians({"a": side("a", [1, 2, 90]), "b": side("b", [4]), "c": side("c", [5])}, rounds=3)
-    assert "".join(turns) == "abcbcacab"
+    assert "".join(order) == "abcbcacab"
     assert medians == {"a": 2, "b": 4, "c": 5}
 
 

@@ -32,7 +32,7 @@ def numbered(*devices):
         ("3", [3]),
     ],
 )
-def test_a_spec_names_every_such_gpu_or_else_one_cpu(spec, indices):
+def test_a_spec_selects_every_matching_gpu_or_else_one_cpu(spec, indices):
     found = matching_devices(spec, numbered(NVIDIA, NVIDIA, CPU, OTHER_CPU, SIMULATOR))
     assert [device.index for device in found] == indices
 
@@ -46,7 +46,7 @@ def test_a_simulator_runs_only_when_named(kind):
             matching_devices(spec, [simulator])
 
 
-def test_gpu_never_becomes_a_cpu_even_by_its_name():
+def test_gpu_never_selects_a_cpu_with_gpu_in_its_name():
     with pytest.raises(DeviceError, match=r"nvidia\.icd"):
         matching_devices("gpu", [replace(CPU, name="Ryzen with GPU")])
 
@@ -134,7 +134,7 @@ def test_a_forked_child_gets_an_error_and_leaves_its_parent_working(warm_cache):
         pad()
         reader, writer = os.pipe()
         if not os.fork():
-            signal.alarm(60)  # in case it hangs after all
+            signal.alarm(60)  # ends the child if it hangs
             os.write(writer, json.dumps([refusal(pad), refusal(clserve.Session)]).encode())
             sys.exit()
         os.close(writer)

@@ -1,4 +1,4 @@
-"""Runs probes with an empty program cache, and turns a crash or a hang into words."""
+"""Runs each probe in a subprocess with an empty program cache, and reports a crash or a hang as an error."""
 
 import contextlib
 import json
@@ -9,22 +9,22 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from clserve.doctor.probe import ANSWER_PREFIX
+from clserve.doctor.probe import RESULT_PREFIX
 from clserve.errors import DeviceError
-from clserve.runtime.build.folders import make_scratch_folder
+from clserve.runtime.folders import make_scratch_folder
 
 _LAST_LINES = 4
-_DYING_SECONDS = 5  # a process that is stuck in a driver may never die
+_KILL_WAIT_SECONDS = 5  # a process that is stuck in a driver may never exit
 
 
 @dataclass(frozen=True)
-class Answer:
+class ProbeResult:
     value: Any = None
-    fault: str | None = None
-    kind: str | None = None  # the name of the exception's class
+    error: str | None = None
+    error_type: str | None = None  # the name of the exception's class
 
 
-class Prober:
+class ProbeRunner:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         try:
@@ -32,7 +32,7 @@ class Prober:
         except DeviceError:  # a probe that needs such a folder will say so
             self._cache = os.devnull
 
-    def ask(self, *arguments: str) -> Answer:
+    def run(self, *arguments: str) -> ProbeResult:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "clserve.doctor.probe", *arguments],
             env=os.environ | {"CLSERVE_CACHE_DIR": self._cache},
@@ -45,24 +45,24 @@ class Prober:
         try:
             output, errors = process.communicate(timeout=self._timeout)
         except subprocess.TimeoutExpired:
-            return Answer(fault=f"it hung, and was ended after {self._timeout:g} s")
+            return ProbeResult(error=f"it hung, and was ended after {self._timeout:g} s")
         finally:
             if process.returncode is None:
-                _end(process)
-        _, found, answer = output.rpartition(ANSWER_PREFIX)
+                _kill(process)
+        _, found, result = output.rpartition(RESULT_PREFIX)
         if found and process.returncode == 0:
-            return Answer(**json.loads(answer.splitlines()[0]))
-        last_words = " | ".join(errors.strip().splitlines()[-_LAST_LINES:])
-        return Answer(fault=f"it crashed ({_cause(process.returncode)}){': ' * bool(last_words)}{last_words}")
+            return ProbeResult(**json.loads(result.splitlines()[0]))
+        tail = " | ".join(errors.strip().splitlines()[-_LAST_LINES:])
+        return ProbeResult(error=f"it crashed ({_cause(process.returncode)}){': ' * bool(tail)}{tail}")
 
 
-def _end(process: "subprocess.Popen[str]") -> None:
+def _kill(process: "subprocess.Popen[str]") -> None:
     with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
         if sys.platform == "win32":
             process.kill()
         else:
             os.killpg(process.pid, signal.SIGKILL)  # with its linker, which may be what hangs
-        process.communicate(timeout=_DYING_SECONDS)
+        process.communicate(timeout=_KILL_WAIT_SECONDS)
 
 
 def _cause(status: int) -> str:

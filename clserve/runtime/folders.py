@@ -1,4 +1,4 @@
-"""Where clserve keeps files: the lasting cache, and a scratch folder for each process."""
+"""Where clserve keeps files: the persistent cache, and a scratch folder for each process."""
 
 import atexit
 import contextlib
@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from filelock import lock_descriptor
 from platformdirs import user_cache_path
 
 from clserve.errors import DeviceError
@@ -16,7 +17,7 @@ from clserve.errors import DeviceError
 _SCRATCH_PREFIX = "clserve-build-"
 _SCRATCH_BYTES = 32 << 20
 _ONE_BUILD_BYTES = 8 << 20
-_UNCLAIMED_SECONDS = 60
+_ORPHAN_SECONDS = 60
 
 
 def cache_folder() -> Path:
@@ -29,7 +30,7 @@ def programs_folder() -> Path:
 
 
 def make_scratch_folder() -> Path:
-    """A new folder with room to compile in, from which libraries may be loaded. It ends with the process."""
+    """A new folder with room to compile in, from which libraries may be loaded. It is removed at exit."""
     candidates = [Path("/dev/shm"), cache_folder()]
     with contextlib.suppress(OSError):
         candidates.insert(0, Path(tempfile.gettempdir()))
@@ -40,8 +41,8 @@ def make_scratch_folder() -> Path:
             if _can_build_in(parent):
                 folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
                 atexit.register(_remove_own, folder, os.getpid())
-                _claim(folder)
-                _sweep(parent)
+                _try_lock(folder)
+                _remove_orphans(parent)
                 return folder
     raise DeviceError(
         f"kernels are compiled in a writable folder with {_SCRATCH_BYTES >> 20} MB free that is not mounted "
@@ -49,19 +50,19 @@ def make_scratch_folder() -> Path:
     )
 
 
-def renew_scratch_folder(folder: Path) -> None:
-    """Makes the folder again if a cleaner of temporary files took it, and checks that one more build fits."""
+def ensure_scratch_folder(folder: Path) -> None:
+    """Recreates the folder if a temporary-file cleaner removed it, and checks that one more build fits."""
     try:
         if not folder.exists():
             folder.mkdir(mode=0o700, parents=True)
-            _claim(folder)
+            _try_lock(folder)
         if sys.platform != "win32" and folder.lstat().st_uid != os.geteuid():
             raise PermissionError("it is now another user's")
         if shutil.disk_usage(folder).free < _ONE_BUILD_BYTES:
             raise OSError("its disk is full")
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise DeviceError(f"kernels cannot be built in {folder}: {error}. Mend that, or set TMPDIR") from error
+        raise DeviceError(f"kernels cannot be built in {folder}: {error}. Fix that, or set TMPDIR") from error
 
 
 def _can_build_in(parent: Path) -> bool:
@@ -74,25 +75,22 @@ def _remove_own(folder: Path, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _claim(folder: Path) -> int | None:
+def _try_lock(folder: Path) -> int | None:
     """Locks the folder until the returned descriptor closes. None if a live process holds it."""
     if sys.platform == "win32":
         return None
-    import fcntl
-
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
-        return None
-    return descriptor
+    with contextlib.suppress(OSError):
+        if lock_descriptor(descriptor, blocking=False):
+            return descriptor
+    os.close(descriptor)
+    return None
 
 
-def _sweep(parent: Path) -> None:
-    """Removes the folders of killed processes. A young folder may be one that is about to be claimed."""
+def _remove_orphans(parent: Path) -> None:
+    """Removes the folders of killed processes. A new folder is spared, since its owner may not have locked it yet."""
     for folder in parent.glob(f"{_SCRATCH_PREFIX}*"):
         with contextlib.suppress(OSError):
-            if time.time() - folder.lstat().st_mtime > _UNCLAIMED_SECONDS and (held := _claim(folder)):
+            if time.time() - folder.lstat().st_mtime > _ORPHAN_SECONDS and (held := _try_lock(folder)):
                 shutil.rmtree(folder, ignore_errors=True)
                 os.close(held)
