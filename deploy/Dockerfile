@@ -18,7 +18,7 @@ RUN apt-get update \
 ARG RAY_VERSION=2.61.0
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     pip install --no-cache-dir /wheels/clserve-*.whl "ray[default]==${RAY_VERSION}"
-# Without that file Ray probes the clouds' metadata addresses, and without the URL it reports that statistics are off.
+# Without ray_bootstrap_config.yaml, Ray probes cloud metadata addresses. Without the URL, it sends one usage report.
 RUN useradd --create-home --uid 1000 clserve \
     && echo '{}' > /home/clserve/ray_bootstrap_config.yaml
 ENV RAY_AUTH_MODE=token \
@@ -28,7 +28,7 @@ WORKDIR /home/clserve
 CMD ["clserve", "doctor"]
 
 FROM base AS nvidia
-# NVIDIA's container toolkit mounts the host's driver, but not the file that tells OpenCL of it.
+# NVIDIA's container toolkit mounts the host's driver, but not the ICD file that registers it with OpenCL.
 RUN mkdir -p /etc/OpenCL/vendors \
     && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
@@ -36,6 +36,6 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 1000
 
-# Last, and so the default.
+# The last stage is the default target.
 FROM base AS cpu
 USER 1000

@@ -1,6 +1,6 @@
 # promtool test rules deploy/alerts.test.yml
 #
-# Each alert meets a pool that must raise it, beside lookalikes that must not. Samples are 30 s apart.
+# Each test has a pool that must raise the alert, and similar pools that must not. Samples are 30 s apart.
 rule_files:
   - alerts.yml
 evaluation_interval: 30s

@@ -2,7 +2,7 @@
 groups:
   - name: clserve
     rules:
-      # A Pushgateway repeats a pool's last word for ever. An open pool pushes every 10 seconds.
+      # A Pushgateway keeps serving a pool's last push for ever. An open pool pushes every 10 seconds.
       - record: instance:clserve_silent:seconds
         expr: time() - max by (job, instance) (push_time_seconds{job="clserve"}) > 60
 
@@ -48,7 +48,7 @@ groups:
           summary: Pool {{ $labels.instance }} fails {{ $value | humanizePercentage }} of the batches of {{ $labels.op | printf "%q" }}.
           description: Each BatchError has the cause. Failures without restarts are mostly inputs that do not fit.
 
-      # Counts minutes and not restarts, since a lost node replaces many workers at once and is no loop.
+      # Counts minutes with a restart, since one lost node restarts many workers at once, which is not a loop.
       - alert: ClserveRestartLoop
         expr: |
           count_over_time((
@@ -73,7 +73,7 @@ groups:
           summary: Pool {{ $labels.instance }} takes over 10 s for one in 20 batches of {{ $labels.op | printf "%q" }}.
           description: See the time by phase. Add workers if it goes to the queue, or else use smaller batches.
 
-      # A pool that closes pushes zero workers last. This stops after an hour, as the gateway never forgets.
+      # A pool's final push has zero workers. The alert ends after an hour, since the gateway keeps a push for ever.
       - alert: ClserveJobVanished
         expr: |
           instance:clserve_silent:seconds < 3600

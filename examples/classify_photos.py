@@ -15,7 +15,7 @@ import clserve
 from clserve import Pool, ops
 
 BATCH_SIZE = 16
-MOST_PHOTOS = 1024  # they are all held in memory
+MAX_PHOTOS = 1024  # they are all held in memory
 TOP_LABELS = 3
 
 
@@ -47,27 +47,27 @@ def find_photos(folder: Path | None) -> list[Photo]:
         return sample_photos()
     if not folder.is_dir():
         sys.exit(f"{folder} is not a folder")
-    photos, skipped = read_folder(folder, MOST_PHOTOS)
+    photos, skipped = read_folder(folder, MAX_PHOTOS)
     if not photos:
         sys.exit(f"{folder} holds no readable photo")
     if skipped:
         print(f"Skipped, as not readable photos: {', '.join(skipped)}", file=sys.stderr)
-    if len(photos) == MOST_PHOTOS:
-        print(f"Only the first {MOST_PHOTOS:,} photos are labelled.", file=sys.stderr)
+    if len(photos) == MAX_PHOTOS:
+        print(f"Only the first {MAX_PHOTOS:,} photos are labelled.", file=sys.stderr)
     return photos
 
 
 def top_labels(logits: np.ndarray, class_names: list[str]) -> str:
-    odds = np.exp(logits - logits.max())
+    scores = np.exp(logits - logits.max())
     best = np.argsort(-logits)[:TOP_LABELS]
-    return ", ".join(f"{class_names[index]} {odds[index] / odds.sum():.0%}" for index in best)
+    return ", ".join(f"{class_names[index]} {scores[index] / scores.sum():.0%}" for index in best)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="your photos (default: samples from scikit-image)")
     parser.add_argument("--model", choices=("resnet18", "resnet50"), default="resnet50")
-    parser.add_argument("--models", type=Path, metavar="FOLDER", help="holds <repository>/<file>, in the hub's place")
+    parser.add_argument("--models", type=Path, metavar="FOLDER", help="holds <repository>/<file>, instead of the hub")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", choices=("fp32", "tf32", "fp16"), default="fp32")
     arguments = parser.parse_args()

@@ -14,20 +14,20 @@ import clserve
 from clserve import Pool, ops
 
 BATCH_SIZE = 8
-MOST_PHOTOS = 256
+MAX_PHOTOS = 256
 SHEET_ROWS = 6
-ERROR_LIMIT = 1e-5  # what fp32 promises
+ERROR_LIMIT = 1e-5  # the documented tolerance for fp32
 SHRINK = 4
 
 
 def edge_filters() -> np.ndarray:
-    """Slopes of brightness in three directions (OIHW). Drawn as red, green and blue, hue shows the direction."""
+    """Brightness gradients in three directions (OIHW). Drawn as red, green and blue, hue shows the direction."""
     y, x = np.mgrid[-2:3, -2:3]
     angles = np.radians([90, 210, 330])[:, None, None]
-    slopes = (x * np.cos(angles) + y * np.sin(angles)) * np.exp(-(x**2 + y**2) / 2)
-    slopes /= slopes.clip(0).sum(axis=(1, 2), keepdims=True)
+    gradients = (x * np.cos(angles) + y * np.sin(angles)) * np.exp(-(x**2 + y**2) / 2)
+    gradients /= gradients.clip(0).sum(axis=(1, 2), keepdims=True)
     brightness = np.array([0.299, 0.587, 0.114])
-    return slopes[:, None] * brightness[:, None, None]
+    return gradients[:, None] * brightness[:, None, None]
 
 
 def bilinear_filters(factor: int) -> np.ndarray:
@@ -96,13 +96,13 @@ def load_photos(folder: Path | None) -> list[Photo]:
         return photos
     if not folder.is_dir():
         sys.exit(f"{folder} is not a folder. Name one that holds photos, or none to use scikit-image's.")
-    photos, skipped = read_folder(folder, MOST_PHOTOS)
+    photos, skipped = read_folder(folder, MAX_PHOTOS)
     if skipped:
         more = f" and {len(skipped) - 5} more" if len(skipped) > 5 else ""
         report("Skipped", f"{', '.join(skipped[:5])}{more} (not readable as photos)")
     if not photos:
         sys.exit(f"{folder} holds no readable photo. JPEG, PNG, WebP, TIFF, BMP and GIF files all work.")
-    report("Photos", f"{'the first ' if len(photos) == MOST_PHOTOS else ''}{len(photos)} from {folder}")
+    report("Photos", f"{'the first ' if len(photos) == MAX_PHOTOS else ''}{len(photos)} from {folder}")
     return photos
 
 
@@ -133,7 +133,9 @@ def main() -> None:
         report("Device", f"{device}, {len(workers)} worker{'s' if len(workers) > 1 else ''}")
         columns = trace_layers(pool, batches[0])
         error = measure_error(pool, batches[0])
-        pool.map(NETWORK, batches[:1] * 4 * len(workers), layout="NHWC")  # no worker is left to compile while timed
+        pool.map(
+            NETWORK, batches[:1] * 4 * len(workers), layout="NHWC"
+        )  # warm up, so that no worker compiles while timed
         throughput = measure_throughput(pool, batches)
         median, slow = np.percentile(measure_latencies(pool, batches[:40]), [50, 95])
 

@@ -16,7 +16,7 @@ done
 [[ $wheel ]] || fail "found no wheel. In the checkout, run: pip wheel --no-deps --wheel-dir dist ."
 command -v ld >/dev/null || fail "the CPU's OpenCL driver needs ld. Install binutils."
 
-# pip comes last, so an environment without it was left unfinished.
+# venv installs pip last, so an environment without pip is incomplete.
 [[ -e env/bin/pip ]] || "${PYTHON:-python3}" -m venv --clear env
 pip=(env/bin/python -m pip --disable-pip-version-check --no-input)
 

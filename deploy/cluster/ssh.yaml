@@ -1,4 +1,4 @@
-# A Ray cluster on your own machines, over SSH. Fill in the capitals, and from the root of the checkout:
+# A Ray cluster on your own machines, over SSH. Fill in the placeholders, and from the root of the checkout:
 #
 #   pip wheel --no-deps --wheel-dir dist .
 #   pip list --format=freeze | grep ^ray== > dist/ray.txt

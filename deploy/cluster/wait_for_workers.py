@@ -9,11 +9,11 @@ from pathlib import Path
 import ray
 import yaml
 
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 cluster = yaml.safe_load((Path.home() / "ray_bootstrap_config.yaml").read_text())
 wanted = sum(kind["min_workers"] for kind in cluster["available_node_types"].values())
-deadline = time.monotonic() + PATIENCE_SECONDS
+deadline = time.monotonic() + TIMEOUT_SECONDS
 
 ray.init("auto", logging_level="ERROR", log_to_driver=False)
 print(f"Waiting for {wanted} worker node(s). Their set-up is logged in /tmp/ray/session_latest/logs/monitor.*")

@@ -42,19 +42,19 @@ def percentile(percent: int, by: str = "", over: str = RECENT) -> str:
 
 
 def events(metric: str, labels: str, by: str) -> str:
-    """Whole numbers that add up over the graph, which `increase()` would extrapolate."""
+    """Exact event counts for each interval. `increase()` would extrapolate to fractions."""
     series = f"clserve_{metric}{{{labels}}}"
     before = f"last_over_time({series}[1m] offset $__interval)"  # bridges a failed scrape
     return summed(f"clamp_min({series} - {before}, 0)", by)
 
 
 def current(metric: str, labels: str = POOL) -> str:
-    """A gauge, less the pools that have stopped pushing, whose last values a Pushgateway repeats for ever."""
+    """A gauge, without the pools that have stopped pushing, whose last values a Pushgateway repeats for ever."""
     return f"clserve_{metric}{{{labels}}} unless on (job, instance) (time() - push_time_seconds > 60)"
 
 
 def or_zero(expression: str) -> str:
-    """Else a tile would go on showing the last value of a pool that has closed."""
+    """Keeps a tile from showing the last value of a pool that has closed."""
     return f"{expression} or vector(0)"
 
 

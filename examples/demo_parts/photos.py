@@ -22,13 +22,13 @@ class Photo:
 
 
 def sample_photos() -> list[Photo]:
-    """Some of those in scikit-image's wheel."""
+    """Sample photos from scikit-image's wheel."""
     names = ("coffee", "chelsea", "camera", "astronaut")
     return [Photo(name, _fit(Image.fromarray(getattr(data, name)()))) for name in names]
 
 
 def read_folder(folder: Path, limit: int) -> tuple[list[Photo], list[str]]:
-    """The first `limit` photos in a folder and below it, and the names of the files passed over on the way."""
+    """The first `limit` photos in a folder and below it, and the names of the files that were skipped."""
     Image.init()
     formats = sorted(FORMATS.intersection(Image.OPEN))
     photos: list[Photo] = []
@@ -60,7 +60,7 @@ def _fit(image: Image.Image) -> np.ndarray:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # `convert` would clip these deep greys instead of scaling them
+    if image.mode.startswith(("I", "F")):  # `convert` would clip 16-bit and float greys instead of scaling them
         values = np.nan_to_num(np.asarray(image, dtype=np.float64), posinf=0, neginf=0).clip(0)
         image = Image.fromarray(np.rint(values * 255 / (values.max() or 1)).astype(np.uint8))
     if image.has_transparency_data:
