@@ -1,8 +1,8 @@
 # Each target sets up what it needs. They take Python 3.11 or later, make and a linker.
 #
 #   make demo [PHOTOS=folder]   send photos through a pool, and draw what each layer did
-#   make test                   the lint and every test
-#   make quick                  the tests that are not marked slow
+#   make test                   the lint, and the tests that need only pip
+#   make test-full              the other tests: slow, or in need of the system packages that .ci/run installs
 #   make lint                   style, types and the import contract
 
 PYTHON ?= python3
@@ -15,17 +15,17 @@ PYTEST := $(TOOLS)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-re
 # pip would take a minute to compile every module. Python compiles the few that are imported, and must keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint
+.PHONY: demo test test-full lint
 
 # The shell reads PHOTOS from the environment, so that a name with spaces or quotes arrives whole.
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $${PHOTOS:+"$$PHOTOS"}
 
 test: lint
-	$(PYTEST) $(PYTEST_ARGS)
-
-quick: .venv-test/installed
 	$(PYTEST) -m "not full" $(PYTEST_ARGS)
+
+test-full: .venv-test/installed
+	$(PYTEST) -m full $(PYTEST_ARGS)
 
 lint: .venv-test/installed
 	$(TOOLS)/ruff check .
