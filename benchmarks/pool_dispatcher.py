@@ -14,47 +14,47 @@ import numpy as np
 from pool_timing import check, machine, random_conv
 
 from clserve import Pool
-from clserve.workers import merging
-from clserve.workers.backlog import Ticket
-from clserve.workers.dispatcher import Bundle, Dispatcher
+from clserve.workers.scheduling import dynamic_batching
+from clserve.workers.scheduling.dispatcher import Dispatcher, MergedBatch
+from clserve.workers.scheduling.fair_queue import QueueEntry
 
 BATCH_SECONDS = 0.05
 BATCHES = 40_000
 WORKERS = (1, 16, 256, 4096)
 ROUNDS = 3
-DEPTH = 3
+MAX_IN_FLIGHT = 3
 REAL_BATCHES = 300
 
 
 def simulate(workers: int) -> tuple[float, float]:
     """The real seconds for a batch, and how busy the workers were kept on a simulated clock."""
-    chance, dispatcher = random.Random(0), Dispatcher[Ticket](max_retries=2)
-    for slot in range(workers):
-        dispatcher.open_slot(slot, DEPTH)
-    tickets = [Ticket(caller=number % 4) for number in range(BATCHES)]
-    source, finished = iter(tickets), []
+    rng, dispatcher = random.Random(0), Dispatcher[QueueEntry](max_retries=2)
+    for worker_id in range(workers):
+        dispatcher.add_worker(worker_id, MAX_IN_FLIGHT)
+    entries = [QueueEntry(caller=number % 4) for number in range(BATCHES)]
+    source, finished = iter(entries), []
     free_at, now, worked = [0.0] * workers, 0.0, 0.0
-    answers: list[tuple[float, int, Bundle[Ticket]]] = []
+    replies: list[tuple[float, int, MergedBatch[QueueEntry]]] = []
     numbers, busy_share = itertools.count(), 0.0
 
     start = time.process_time()
-    for ticket in itertools.islice(source, 2 * DEPTH * workers):  # the read-ahead of a map
-        dispatcher.add(ticket)
+    for entry in itertools.islice(source, 2 * MAX_IN_FLIGHT * workers):  # the read-ahead of a map
+        dispatcher.add(entry)
     while len(finished) < BATCHES:
-        while bundle := dispatcher.assign():
-            seconds = BATCH_SECONDS * chance.uniform(0.5, 1.5)
-            free_at[bundle.slot] = max(free_at[bundle.slot], now) + seconds
+        while merged := dispatcher.assign():
+            seconds = BATCH_SECONDS * rng.uniform(0.5, 1.5)
+            free_at[merged.worker_id] = max(free_at[merged.worker_id], now) + seconds
             worked += seconds
-            heapq.heappush(answers, (free_at[bundle.slot], next(numbers), bundle))
-        now, _, bundle = heapq.heappop(answers)
-        dispatcher.finish(bundle)
-        finished += bundle.tickets
+            heapq.heappush(replies, (free_at[merged.worker_id], next(numbers), merged))
+        now, _, merged = heapq.heappop(replies)
+        dispatcher.finish(merged)
+        finished += merged.entries
         if following := next(source, None):
             dispatcher.add(following)
         elif not busy_share:  # up to here there was work for all
             busy_share = (worked - sum(max(0, end - now) for end in free_at)) / (workers * now)
     taken = time.process_time() - start
-    if len(finished) != BATCHES or set(finished) != set(tickets):
+    if len(finished) != BATCHES or set(finished) != set(entries):
         raise SystemExit("A batch was lost, or ran twice.")
     return taken / BATCHES, busy_share
 
@@ -64,7 +64,7 @@ def real_driver_seconds() -> dict[str, float]:
     op = random_conv(0, 3, 16, stride=8)
     batches = {"768 bytes": np.ones((1, 3, 8, 8), np.float32), "4.8 MB": np.ones((8, 3, 224, 224), np.float32)}
     taken: dict[str, list[float]] = {name: [] for name in batches}
-    with Pool(1, "cpu", address="local") as pool, mock.patch.object(merging, "SMALL_BATCH_BYTES", 0):
+    with Pool(1, "cpu", address="local") as pool, mock.patch.object(dynamic_batching, "SMALL_BATCH_BYTES", 0):
         for name, batch in list(batches.items()) * (ROUNDS + 1):
             start = time.process_time()
             results = pool.map(op, [batch] * REAL_BATCHES)

@@ -11,7 +11,7 @@ import numpy as np
 from pool_timing import check, interleave, machine, random_conv, speed_ratio
 
 from clserve import Pool, Session, ops
-from clserve.workers import merging
+from clserve.workers.scheduling import dynamic_batching
 
 SUBMITS = 2000
 ROUNDS = 3
@@ -36,7 +36,7 @@ def main() -> None:
             return [future.result() for future in futures]
 
         def unmerged() -> list[np.ndarray]:
-            with mock.patch.object(merging, "SMALL_BATCH_BYTES", 0):
+            with mock.patch.object(dynamic_batching, "SMALL_BATCH_BYTES", 0):
                 return merged()
 
         seconds = interleave({"with": merged, "without": unmerged}, expected, ROUNDS)

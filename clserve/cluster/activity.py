@@ -1,4 +1,4 @@
-"""Tells a process that is working from one that is blocked or stopped. It runs on that process's node."""
+"""Samples whether a process is working, blocked or stopped. It runs on that process's node."""
 
 import contextlib
 import sys
@@ -8,7 +8,7 @@ from typing import Literal
 import psutil
 
 Activity = Literal["busy", "idle", "stopped", "absent"]
-Target = int | str  # a process's id, or the name of the Ray task that it runs
+ProcessKey = int | str  # a process's id, or the name of the Ray task that it runs
 
 _SAMPLES = 5
 _SECONDS_BETWEEN_SAMPLES = 0.25
@@ -17,32 +17,32 @@ _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _RUNNABLE = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 
-def sample_activity(target: Target) -> Activity:
+def sample_activity(target: ProcessKey) -> Activity:
     """Takes a second. A process that waits for a core or for the disk is busy, however little time it gets."""
     try:
         process = _find(target)
-        family = [process, *process.children(recursive=True)]  # such as a linker
-        started, cpu_before = time.monotonic(), _cpu_seconds(family)
-        stopped, runnable = {process.status() in _STOPPED}, _runnable_threads(family)
+        tree = [process, *process.children(recursive=True)]  # a child may be a linker
+        started, cpu_before = time.monotonic(), _cpu_seconds(tree)
+        stopped, runnable = {process.status() in _STOPPED}, _runnable_threads(tree)
         for _ in range(_SAMPLES - 1):
             time.sleep(_SECONDS_BETWEEN_SAMPLES)
             stopped.add(process.status() in _STOPPED)
-            runnable &= _runnable_threads(family)
+            runnable &= _runnable_threads(tree)
     except psutil.NoSuchProcess:
         return "absent"
-    cores = (_cpu_seconds(family) - cpu_before) / (time.monotonic() - started)
+    cores = (_cpu_seconds(tree) - cpu_before) / (time.monotonic() - started)
     throttled = len(stopped) > 1
     if runnable or throttled or cores > _BUSY_CORES:
         return "busy"
     return "stopped" if True in stopped else "idle"
 
 
-def kill_process(target: Target) -> None:
+def kill_process(target: ProcessKey) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         _find(target).kill()
 
 
-def _find(target: Target) -> psutil.Process:
+def _find(target: ProcessKey) -> psutil.Process:
     if isinstance(target, int):
         return psutil.Process(target)
     for pid in psutil.pids():
@@ -63,7 +63,7 @@ def _cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def _runnable_threads(processes: list[psutil.Process]) -> set[int]:
-    if sys.platform != "linux":  # elsewhere a thread's id names no process
+    if sys.platform != "linux":  # only Linux accepts a thread's id as a process id
         return set()
     found = set()
     for process in processes:

@@ -1,4 +1,4 @@
-"""This process's link to a Ray cluster, made and ended without a mark on the process."""
+"""Connects to a Ray cluster and disconnects, leaving this process's signals, logging and environment unchanged."""
 
 import concurrent.futures
 import contextlib
@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import ray
 
 from clserve.cluster import ray_internals
-from clserve.cluster.addresses import client_refused, is_loopback, split, started_here
-from clserve.cluster.environment import environment, outliving_the_raylet
+from clserve.cluster.addresses import find_local_cluster, is_loopback, ray_client_error, split_address
+from clserve.cluster.environment import environment, survive_raylet_exit
 from clserve.cluster.gpu_masks import KEEP_GPUS_VISIBLE
 from clserve.cluster.private import PrivateRay
 from clserve.errors import ClusterError, Error, InputError
@@ -23,13 +23,13 @@ T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
 _DIAGNOSIS_SECONDS = 1.0  # the head checks its Ray several times in this
-_LAST_CALLS_SECONDS = 3.0
+_DRAIN_SECONDS = 3.0
 
 _abandoned_calls: list[concurrent.futures.Future[Any]] = []
 
 
 class Connection:
-    """This process's link to a Ray cluster, with a count of the pools that use it.
+    """This process's connection to a Ray cluster, with a count of the pools that use it.
 
     A private Ray may fail at any moment. Ray's calls then raise all sorts of errors, or never return, so they are
     made through `guard` or `call`.
@@ -37,7 +37,7 @@ class Connection:
 
     def __init__(self, address: str, *, owned: bool, private: PrivateRay | None = None) -> None:
         self.address = address
-        self.owned = owned  # whether a pool made it, and so the last pool ends it
+        self.owned = owned  # whether clserve made it, so that the last pool closes it
         self.private = private
         self.pools = 0
         self._identity = ray_internals.connection_identity()
@@ -46,7 +46,7 @@ class Connection:
 
     @property
     def failure(self) -> ClusterError | None:
-        """Why Ray must not be called. After `ray.shutdown()`, a call would make it start a stock cluster."""
+        """Why Ray must not be called. After `ray.shutdown()`, a call would start a default cluster."""
         if self.private and self.private.ended.done():
             return ClusterError(self.private.ended.result())
         return None if self._connected else ClusterError("Ray was shut down while the pool was open.")
@@ -89,30 +89,30 @@ class Connection:
                 self._guard_left.notify_all()
 
     def call(self, function: Callable[[], T]) -> T:
-        """For brief calls that wait for the GCS. Nothing interrupts one if that is lost, so its thread is abandoned."""
+        """For brief calls that wait for the GCS. They hang if it is lost, so each runs in a disposable thread."""
         with self.guard():
             if not self.private:
                 return function()
-            answer = concurrent.futures.Future[T]()
-            threading.Thread(target=_answer, args=(answer, function), name="clserve-ray-call", daemon=True).start()
-            either: list[concurrent.futures.Future[Any]] = [answer, self.private.ended]
+            result = concurrent.futures.Future[T]()
+            threading.Thread(target=_run_into, args=(result, function), name="clserve-ray-call", daemon=True).start()
+            either: list[concurrent.futures.Future[Any]] = [result, self.private.ended]
             try:
                 concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
             except BaseException:  # such as Ctrl-C, which must not shut Ray down under the call
-                concurrent.futures.wait(either, _LAST_CALLS_SECONDS, concurrent.futures.FIRST_COMPLETED)
+                concurrent.futures.wait(either, _DRAIN_SECONDS, concurrent.futures.FIRST_COMPLETED)
                 raise
             finally:
-                if not answer.done():
-                    _abandoned_calls.append(answer)
+                if not result.done():
+                    _abandoned_calls.append(result)
             self.check()
-            return answer.result()
+            return result.result()
 
-    def check_agrees(self, address: str | None) -> None:
+    def check_address(self, address: str | None) -> None:
         if address in (None, "auto", self.address) or (address == "local" and self.private):
             return
         if address is not None and address != "local":
-            (host, port), (present_host, present_port) = split(address), split(self.address)
-            if port == present_port and _same_machine(host, present_host):
+            (host, port), (own_host, own_port) = split_address(address), split_address(self.address)
+            if port == own_port and _same_machine(host, own_host):
                 return
         raise InputError(
             f"address={address!r} conflicts with this process's connection to the Ray at {self.address}. "
@@ -120,29 +120,29 @@ class Connection:
         )
 
     def close(self) -> None:
-        """May be called again, and then does nothing."""
+        """Idempotent."""
         try:
             if self._connected:
                 with self._guard_left:
-                    self._guard_left.wait_for(lambda: not self._guarded, _LAST_CALLS_SECONDS)
+                    self._guard_left.wait_for(lambda: not self._guarded, _DRAIN_SECONDS)
                 ray.shutdown()
         finally:
             if self.private:
                 _stop(self.private)
 
 
-def _answer(future: concurrent.futures.Future[T], function: Callable[[], T]) -> None:
+def _run_into(future: concurrent.futures.Future[T], function: Callable[[], T]) -> None:
     try:
         future.set_result(function())
     except BaseException as error:
         future.set_exception(error)
 
 
-def present_address() -> str | None:
+def current_address() -> str | None:
     if not ray.is_initialized():
         return None
     if ray.util.client.ray.is_connected():
-        raise client_refused()
+        raise ray_client_error()
     return str(ray.get_runtime_context().gcs_address)
 
 
@@ -158,9 +158,9 @@ def connect(cluster: str | PrivateRay, timeout: float) -> Connection:
         if private:
             _stop(private)
         raise
-    present = present_address()
-    assert present is not None
-    return Connection(present, owned=True, private=private)
+    address = current_address()
+    assert address is not None
+    return Connection(address, owned=True, private=private)
 
 
 def _same_machine(first: str, second: str) -> bool:
@@ -174,7 +174,7 @@ def _same_machine(first: str, second: str) -> bool:
 
 def _join_private(private: PrivateRay, timeout: float) -> None:
     address = private.wait_for_address(timeout)
-    with environment({**private.settings, **outliving_the_raylet(), "RAY_ADDRESS": None}):
+    with environment({**private.settings, **survive_raylet_exit(), "RAY_ADDRESS": None}):
         ray_internals.reload_settings()
         try:
             with ray_internals.rerouted_store(private.relay_store):
@@ -194,10 +194,10 @@ def _stop(private: PrivateRay) -> None:
 def _join(address: str, timeout: float) -> None:
     if address == "auto":
         named = os.environ.get("RAY_ADDRESS", "")
-        address = named if ":" in named else started_here() or ""
+        address = named if ":" in named else find_local_cluster() or ""
         if not address:
             raise Error("address='auto' found no cluster. Run `ray start`, or leave address out.")
-    endpoint = split(address)
+    endpoint = split_address(address)
     if _abandoned_calls:  # the private Ray's token was kept
         ray_internals.reload_settings()
     try:
@@ -217,15 +217,15 @@ def _join(address: str, timeout: float) -> None:
 
 
 def _init(address: str, *, private: bool) -> None:
-    """`ray.init`, less its marks on the caller's process."""
+    """`ray.init`, without its changes to this process's signal handlers, logging and environment."""
     logger = logging.getLogger("ray")
     level = logger.level
     try:
         with (
-            _interruptions_held(),
-            # An older Ray warns of its default for the second.
+            _signals_deferred(),
+            # An older Ray prints a warning unless the GPU variable is set.
             environment({"PYTHONBREAKPOINT": None, **KEEP_GPUS_VISIBLE}),
-            ray_internals.init_patches(loopback=is_loopback(split(address)[0]), private=private),
+            ray_internals.init_patches(loopback=is_loopback(split_address(address)[0]), private=private),
         ):
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     finally:
@@ -233,25 +233,25 @@ def _init(address: str, *, private: bool) -> None:
 
 
 @contextlib.contextmanager
-def _interruptions_held() -> Iterator[None]:
-    """Ray cannot shut down a half-made connection, which later crashes the process. A second signal is not held."""
+def _signals_deferred() -> Iterator[None]:
+    """Defers the first SIGINT or SIGTERM: Ray cannot shut down a half-made connection, and would crash later."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
-    held: list[int] = []
+    deferred: list[int] = []
 
     def restore() -> None:
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
-    def hold(number: int, _: object) -> None:
-        held.append(number)
+    def defer(number: int, _: object) -> None:
+        deferred.append(number)
         restore()
 
     for number in handlers:
-        signal.signal(number, hold)
+        signal.signal(number, defer)
     try:
         yield
     finally:
         restore()
-        for received in held:
+        for received in deferred:
             signal.raise_signal(received)

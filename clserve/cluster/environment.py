@@ -1,11 +1,11 @@
-"""The environment variables that Ray reads in the driver, set without a lasting mark on the process."""
+"""Sets the environment variables that Ray reads in the driver, and restores them afterwards."""
 
 import contextlib
 import os
 import threading
 from collections.abc import Iterator, Mapping
 
-_lock = threading.RLock()  # or a second thread would take the first one's changes for the values to restore
+_lock = threading.RLock()  # without it, a second thread would save, and later restore, the first one's changes
 
 
 @contextlib.contextmanager
@@ -26,16 +26,17 @@ def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
             apply(before)
 
 
-def outliving_the_raylet() -> dict[str, str]:
-    """When the raylet's socket fails, Ray's core exits if the process with this id is gone.
+def survive_raylet_exit() -> dict[str, str]:
+    """The variable that keeps Ray's core from ending this process when the raylet's socket fails.
 
-    Without one, it exits if its parent is process 1, as in a container. Older versions read it only on import.
+    The core then exits if the process with this id is gone or, without the variable, if its parent is process 1, as
+    in a container. Older versions read it only on import.
     """
     return {"RAY_RAYLET_PID": os.environ.get("RAY_RAYLET_PID", str(os.getpid()))}
 
 
 @contextlib.contextmanager
 def importing_ray() -> Iterator[None]:
-    """Also removes the variable that Ray's import leaves in the environment."""
-    with _lock, environment({"RAY_CLIENT_MODE": os.environ.get("RAY_CLIENT_MODE"), **outliving_the_raylet()}):
+    """Import Ray inside this. It also removes the variable that Ray's import leaves in the environment."""
+    with _lock, environment({"RAY_CLIENT_MODE": os.environ.get("RAY_CLIENT_MODE"), **survive_raylet_exit()}):
         yield

@@ -1,7 +1,7 @@
 """Hides from a worker's OpenCL every GPU but the one that Ray gave it.
 
-Ray sets one maker's variable. For AMD that is `HIP_VISIBLE_DEVICES`, which OpenCL ignores, and for GPUs that
-only `--num-gpus` declares it is NVIDIA's, whoever made them.
+Ray sets one vendor's variable. For AMD that is `HIP_VISIBLE_DEVICES`, which OpenCL ignores, and for GPUs that
+only `--num-gpus` declares it is NVIDIA's, whatever their vendor.
 """
 
 from collections.abc import Mapping
@@ -22,11 +22,11 @@ def unmasked_options() -> dict[str, Any]:
 
 
 def gpu_masks(environment: Mapping[str, str], gpu_id: str, position: int) -> dict[str, str]:
-    """The variables to set. `gpu_id` is Ray's name for the GPU, and `position` its place among the node's."""
+    """The variables to set. `gpu_id` is Ray's name for the GPU, and `position` its index on the node."""
     masks = {}
     for name in _VARIABLES:
         if name not in environment:
-            if gpu_id.isdecimal():  # a UUID means nothing to another maker
+            if gpu_id.isdecimal():  # a UUID means nothing to another vendor's driver
                 masks[name] = gpu_id
         elif position < len(allowed := environment[name].split(",")):
             masks[name] = allowed[position]  # the node was started with only these

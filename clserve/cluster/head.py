@@ -1,7 +1,7 @@
-"""The process that keeps a private Ray: `python -m clserve.cluster.head FOLDER DRIVER_PID`.
+"""The process that runs a private Ray: `python -m clserve.cluster.head FOLDER DRIVER_PID`.
 
 It starts the node, prints its address, and waits until the driver closes it or dies, or until the node fails, which
-it prints too. Then it ends every process below it and removes FOLDER. A process of its own can do that after a
+it prints too. Then it ends every process below it and removes FOLDER. A separate process can do that after a
 SIGKILL of the driver, and can patch Ray's start-up without touching the Ray that the user may have imported.
 """
 
@@ -29,15 +29,15 @@ _CHECK_SECONDS = 0.2
 
 
 def main(folder: Path, driver_pid: int) -> None:
-    # Only messages may reach the driver's pipe; whatever Ray prints joins the log.
+    # Only messages may reach the driver's pipe; whatever Ray prints goes to the log.
     pipe = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     if sys.platform == "linux":
-        # Orphans become our children, so that none escapes the last sweep.
+        # Orphans become our children, so that `_kill_descendants` finds them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
-        _keep_node(folder, driver_pid, pipe)
+        _run_node(folder, driver_pid, pipe)
     except ClusterError as error:
         _send(pipe, failure=str(error))
     except Exception:
@@ -48,7 +48,7 @@ def main(folder: Path, driver_pid: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _keep_node(folder: Path, driver_pid: int, pipe: TextIO) -> None:
+def _run_node(folder: Path, driver_pid: int, pipe: TextIO) -> None:
     if problem := folder_problem(folder):
         raise ClusterError(f"The private Ray cannot start: {problem}")
     with socket.socket() as holder, selectors.PollSelector() as driver:
@@ -70,7 +70,7 @@ def _send(pipe: TextIO, **message: str) -> None:
 
 
 def _reserve_port(holder: socket.socket) -> int:
-    """A port that the system now gives only to a server that names it, or 0 where it has no such rule."""
+    """Reserves a port that only a server which asks for it can bind. Returns 0 if the system cannot do that."""
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
     try:

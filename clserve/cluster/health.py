@@ -1,4 +1,4 @@
-"""What the head checks of a private Ray: its processes, its folder and its sockets."""
+"""The head's health checks of a private Ray: its processes, its folder and its sockets."""
 
 import contextlib
 import errno
@@ -12,19 +12,19 @@ from pathlib import Path
 
 import psutil
 
-from clserve.cluster.addresses import is_loopback, split
+from clserve.cluster.addresses import is_loopback, split_address
 from clserve.cluster.clock import AwakeClock
 
 _STOPPED_SECONDS = 5.0
-_LEAST_FREE_BYTES = 1 << 20
+_MIN_FREE_BYTES = 1 << 20
 _NAMES = {"gcs_server": "GCS"}
 
 
 class HealthCheck:
     def __init__(self, folder: Path, address: str, processes: Mapping[str, subprocess.Popen[bytes]]) -> None:
         self._folder = folder
-        self._gcs_port = split(address)[1]
-        self._can_check_port = not _is_free(self._gcs_port)  # not where two servers may share one
+        self._gcs_port = split_address(address)[1]
+        self._can_check_port = not _is_free(self._gcs_port)  # false where two servers may share a port
         self._processes = processes
         self._clock = AwakeClock()
         self._last_running = dict.fromkeys(processes, 0.0)
@@ -32,9 +32,9 @@ class HealthCheck:
         self._agents = [child for child in psutil.Process().children(recursive=True) if _is_agent(child)]
 
     def problem(self) -> str | None:
-        """Why this Ray cannot go on. Call it several times a second."""
+        """Why this Ray has failed, or None. Call it several times a second."""
         ended = self._process_problem()
-        return folder_problem(self._folder) or ended  # second, so that a full folder explains a crash
+        return folder_problem(self._folder) or ended  # checked last, so that a full folder explains a crash
 
     def _process_problem(self) -> str | None:
         now = self._clock.tick()
@@ -65,10 +65,10 @@ def describe_exit(status: int) -> str:
 
 def folder_problem(folder: Path) -> str | None:
     try:
-        if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        if shutil.disk_usage(folder).free < _MIN_FREE_BYTES:
             # Root may have room left, and some file systems report no size.
             with tempfile.TemporaryFile(dir=folder) as file:
-                file.write(bytes(_LEAST_FREE_BYTES))
+                file.write(bytes(_MIN_FREE_BYTES))
     except FileNotFoundError:
         return f"its folder {folder} was removed."
     except OSError as error:

@@ -21,17 +21,17 @@ from clserve.cluster import store_relay
 from clserve.cluster.health import describe_exit
 from clserve.errors import ClusterError
 
-# Ray's sockets lie some 30 characters below the folder, and their paths may have 103.
-_LONGEST_TEMP_PATH = 50
+# Ray's socket paths add about 30 characters to the folder's, and may have at most 103.
+_MAX_TEMP_PATH = 50
 _STOP_SECONDS = 30
-_SWEEP_PAUSE_SECONDS = 0.02
+_KILL_POLL_SECONDS = 0.02
 
 # Variables, and not `_system_config`, since Ray aborts on a key there that it does not know.
 _SETTINGS = {
     # Reused pages of the object store are two to three times faster than fresh ones.
     "RAY_free_objects_period_milliseconds": "0",
     "RAY_worker_niceness": "0",
-    # `ray.init` would wait for prestarted workers, with no time limit and deaf to Ctrl-C.
+    # `ray.init` would wait for prestarted workers, with no time limit and ignoring Ctrl-C.
     "RAY_prestart_worker_first_driver": "0",
     # Nothing reads these without a dashboard, and each call would pay for them.
     "RAY_enable_metrics_collection": "0",
@@ -49,7 +49,7 @@ _NOT_INHERITED = ("RAY_ADDRESS", "RAY_AUTH_TOKEN_PATH", "RAY_GCS_SERVER_PORT", "
 
 
 class PrivateRay:
-    """The driver's end of `clserve.cluster.head`."""
+    """The driver's handle to the `clserve.cluster.head` process."""
 
     def __init__(self) -> None:
         self.settings = _SETTINGS | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -57,7 +57,7 @@ class PrivateRay:
         self._address = concurrent.futures.Future[str]()
         self._relay: subprocess.Popen[bytes] | None = None
         try:
-            parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
+            parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH else "/tmp"
             self._log = tempfile.TemporaryFile()  # noqa: SIM115  (outlives the folder, to explain a failure)
             self._folder = Path(tempfile.mkdtemp(prefix="clserve-", dir=parent))
         except OSError as error:
@@ -65,7 +65,7 @@ class PrivateRay:
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         # Workers find the packages that the driver finds, however those came to be on its path.
         path = {"PYTHONPATH": os.pathsep.join(entry for entry in map(str, sys.path) if entry)}
-        # Workers are killed, not asked to leave, so their temporary files must go with the folder.
+        # Workers are killed without warning, so their temporary files must be removed with the folder.
         scratch = {"TMPDIR": str(self._folder)}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "clserve.cluster.head", str(self._folder), str(os.getpid())],
@@ -117,7 +117,7 @@ class PrivateRay:
             self._relay.wait()
 
     def _end(self, reason: str) -> None:
-        with contextlib.suppress(concurrent.futures.InvalidStateError):  # the first reason stands
+        with contextlib.suppress(concurrent.futures.InvalidStateError):  # the first reason is kept
             self.ended.set_result(reason)
 
     def _monitor_relay(self, relay: subprocess.Popen[bytes]) -> None:
@@ -135,9 +135,9 @@ class PrivateRay:
             status = self._process.wait()
             if not self.ended.done():
                 self._log.seek(0)
-                said = self._log.read().decode(errors="replace")[-4000:] if status > 0 else ""
+                log_tail = self._log.read().decode(errors="replace")[-4000:] if status > 0 else ""
                 how = f"its head process (pid {self._process.pid}) {describe_exit(status)}"
-                self._end(f"The private Ray failed: {how}.\n{said}".strip())
+                self._end(f"The private Ray failed: {how}.\n{log_tail}".strip())
         if status:  # it could not clean up
             _kill_session(self._process.pid)
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -155,4 +155,4 @@ def _kill_session(session: int) -> None:
                     killed = True
         if not killed:
             return
-        time.sleep(_SWEEP_PAUSE_SECONDS)
+        time.sleep(_KILL_POLL_SECONDS)

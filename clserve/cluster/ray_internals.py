@@ -1,7 +1,7 @@
 """The one module that touches Ray's private API. Importing it does not import Ray.
 
-A name that saves time or noise is optional, and is skipped when missing. One that keeps the private Ray local, or a
-result right, is required, and its absence is an error that names the tested versions.
+A name that only saves time or output is optional, and is skipped when missing. One that keeps the private Ray on
+loopback, or results correct, is required: its absence is an error that names the tested versions.
 """
 
 import contextlib
@@ -70,11 +70,11 @@ def _replaced_if_present(values: dict[str, object]) -> Iterator[None]:
 
 
 def init_patches(*, loopback: bool, private: bool) -> contextlib.AbstractContextManager[None]:
-    """What `ray.init` runs under."""
+    """The patches to apply during `ray.init`."""
     import ray
 
     patches: dict[str, object] = {
-        # The process's signals are the user's.
+        # Leave the process's signal handlers to the user.
         "ray._private.utils:set_sigterm_handler": lambda _: None,
         f"{_CONSTANTS}:RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
     }
@@ -89,8 +89,8 @@ def init_patches(*, loopback: bool, private: bool) -> contextlib.AbstractContext
             f"{_CONSTANTS}:RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
             # Ray would print each worker's death; the pool logs them.
             "ray._private.worker:listen_error_messages": lambda *_: None,
-            # Object ids derive from the job's. Were that 1 each time, a reference from an earlier Ray could name,
-            # and on being collected free, an object of this one.
+            # Object ids derive from the job id. If that were always 1, a reference from an earlier Ray could match
+            # an object of this one, and free it when it is garbage collected.
             _NEXT_JOB_ID: lambda: ray.JobID.from_int(secrets.randbits(30) + 1),
         }
     return _replaced_if_present(patches)
@@ -112,12 +112,12 @@ def reload_settings(*, keep_token: bool = False) -> None:
 
 
 def connection_identity() -> object:
-    """An object that each `ray.init` makes anew."""
+    """An object that is different after each `ray.init`."""
     return getattr(_optional(_WORKER), "node", None)
 
 
 def free_gpus() -> dict[str, float] | None:
-    """The unreserved GPUs of each node, if Ray tells."""
+    """The unreserved GPUs of each node, or None if this Ray does not report them."""
     if (available := _optional("ray._private.state:available_resources_per_node")) is None:
         return None
     return {node: resources.get("GPU", 0) for node, resources in available().items()}
@@ -157,7 +157,7 @@ def in_worker() -> bool:
 
 
 def gpu_position() -> int:
-    """The place of this worker's GPU among its node's."""
+    """The index of this worker's GPU on its node."""
     resources = _required(f"{_WORKER}.core_worker.resource_ids")()
     # In a placement group, the resource's name has a suffix.
     return int(next(shares[0][0] for name, shares in resources.items() if name.partition("_group_")[0] == "GPU"))
@@ -167,7 +167,7 @@ def gpu_position() -> int:
 
 
 def start_node(folder: Path, agent_port: int) -> tuple[str, dict[str, subprocess.Popen[bytes]]]:
-    """Starts a head node on loopback, with no dashboard. Gives its address, and its processes by name."""
+    """Starts a head node on loopback, with no dashboard. Returns its address, and its processes by name."""
     if _required(_MULTI_NODE):
         raise unsupported("cannot be kept to loopback")
     for name in (_NEXT_JOB_ID, _LOAD_CONFIG, _TOKEN_LOADER, "ray._private.node:Node.start_api_server"):
@@ -186,7 +186,7 @@ def start_node(folder: Path, agent_port: int) -> tuple[str, dict[str, subprocess
             include_dashboard=False,
             include_log_monitor=False,
             no_monitor=True,
-            # Were the agent to choose, the raylet would wait a second to hear. A pool's own calls never need it.
+            # If the agent chose its port, the raylet would wait a second for it. A pool never needs the agent.
             runtime_env_agent_port=agent_port,
         )
         node = BareNode(settings, head=True, shutdown_at_exit=False, spawn_reaper=True)
@@ -196,16 +196,16 @@ def start_node(folder: Path, agent_port: int) -> tuple[str, dict[str, subprocess
 
 
 def trim_raylet_command() -> None:
-    """Spares the raylet its dashboard agent, and an idle Python process for every core."""
+    """Makes the raylet start without a dashboard agent, and without an idle Python process for every core."""
     start_process, persist_port = _required(_START_PROCESS), _required("ray._raylet:persist_port")
     agent_ports = [
         _required(f"ray._raylet:{port}_PORT_NAME")
         for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN")
     ]
     changes = {
-        # The raylet insists on an agent, and holds its standard input open for as long as it lives.
+        # The raylet requires an agent, and holds its standard input open for as long as it lives.
         "--dashboard_agent_command": subprocess.list2cmdline([sys.executable, "-IS", "-c", "open(0).read()"]),
-        # One process surveys the devices, and one becomes the first worker.
+        # One process lists the devices, and one becomes the first worker.
         "--num_prestart_python_workers": "2",
     }
 

@@ -5,7 +5,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from clserve.cluster.addresses import started_here
+from clserve.cluster.addresses import find_local_cluster
 from clserve.cluster.environment import importing_ray
 from clserve.cluster.private import PrivateRay
 from clserve.errors import Error
@@ -18,13 +18,15 @@ _shared: "Connection | None" = None
 
 
 def acquire(address: str | None, timeout: float) -> "Connection":
-    """Call it before Ray is imported, and a private Ray starts during that import."""
+    """Pair it with `release`. If Ray is not imported yet, a private Ray starts in parallel with that import."""
     global _shared
     check_platform()
     with _lock:
         if _shared and _shared.private and not _shared.alive:
-            _shared.close()  # its pools may still be open, but call Ray no more
-        _shared = _present(address) or _connect(address or os.environ.get("RAY_ADDRESS") or started_here(), timeout)
+            _shared.close()  # its pools may still be open, but no longer call Ray
+        _shared = _existing(address) or _connect(
+            address or os.environ.get("RAY_ADDRESS") or find_local_cluster(), timeout
+        )
         _shared.pools += 1
         return _shared
 
@@ -49,15 +51,15 @@ def release(connection: "Connection") -> None:
             connection.close()
 
 
-def _present(address: str | None) -> "Connection | None":
+def _existing(address: str | None) -> "Connection | None":
     if "ray" not in sys.modules:
         return None
-    from clserve.cluster.connection import Connection, present_address
+    from clserve.cluster.connection import Connection, current_address
 
-    if (present := present_address()) is None:
+    if (connected_to := current_address()) is None:
         return None
-    connection = _shared if _shared and _shared.alive else Connection(present, owned=False)
-    connection.check_agrees(address)
+    connection = _shared if _shared and _shared.alive else Connection(connected_to, owned=False)
+    connection.check_address(address)
     return connection
 
 

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterator
 
 _CHUNK_BYTES = 1 << 16
-_MOST_DESCRIPTORS = 16
+_MAX_DESCRIPTORS = 16
 _DRIVER_CHECK_SECONDS = 0.2
 
 
@@ -35,11 +35,11 @@ def main(listener: socket.socket, store_path: str, driver_pid: int) -> None:
 
 def _forward(source: socket.socket, target: socket.socket) -> bool:
     """False once the source is closed."""
-    data, descriptors, _, _ = socket.recv_fds(source, _CHUNK_BYTES, _MOST_DESCRIPTORS)
+    data, descriptors, _, _ = socket.recv_fds(source, _CHUNK_BYTES, _MAX_DESCRIPTORS)
     if not descriptors:
         target.sendall(data)
         return bool(data)
-    # A descriptor comes with one byte. It would be lost if it went with the reply before, which is read plainly.
+    # A descriptor comes with one byte. Sent with the previous reply, it would be lost: Ray reads that without recvmsg.
     target.sendall(data[:-1])
     socket.send_fds(target, [data[-1:]], descriptors)
     for descriptor in descriptors:
@@ -57,7 +57,7 @@ def _answer_with_zeros(driver: socket.socket, driver_pid: int) -> None:
 
 
 def _ready(driver_pid: int, *sockets: socket.socket, events: int = selectors.EVENT_READ) -> Iterator[socket.socket]:
-    """Each socket whenever it is ready. Exits with the driver, whose sockets a fork of it would keep open."""
+    """Yields each socket when it is ready. Exits when the driver does, since a fork could keep its sockets open."""
     with selectors.PollSelector() as selector:
         for each in sockets:
             selector.register(each, events, each)

@@ -1,1 +1,1 @@
-"""The pool: Ray actors, the dispatcher that feeds them, and metrics."""
+"""The pool. A batch goes from `pool` through `submit`, `scheduling` and `transport` to one of the `actors`."""

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Generator, Iterable, Sized
 from concurrent.futures import Future
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from clserve.cluster.environment import importing_ray
 from clserve.cluster.sharing import check_platform
@@ -14,11 +14,8 @@ from clserve.kernels.target import Precision
 from clserve.ops.base import Op, require_op
 from clserve.ops.batches import Layout, check_layout
 from clserve.runtime.devices import Device
-from clserve.workers.messages import Worker
-from clserve.workers.settings import Settings, check_batches, check_on_error, check_seconds
-
-if TYPE_CHECKING:
-    from clserve.workers.service import Service
+from clserve.workers.settings import Seconds, Settings, check_batches, check_on_error, validate
+from clserve.workers.transport.messages import Worker
 
 __all__ = ["Pool"]
 
@@ -73,7 +70,9 @@ class Pool:
             metrics_host=metrics_host,
             pushgateway=pushgateway,
         )
-        self._service = _import_service()(settings)
+        with importing_ray():
+            from clserve.workers.service import Service
+        self._service = Service(settings)
         weakref.finalize(self, self._service.close_when_idle).atexit = False
 
     @property
@@ -109,8 +108,8 @@ class Pool:
             refs: Return `ObjectRef`s, and leave the results in Ray's object store.
         """
         check_on_error(on_error)
-        # All results are kept anyway, so no worker need wait for a slower one's.
-        pairs = self._stream(op, batches, layout, "return", timeout, progress, refs, False)
+        # All results are kept anyway, so they are taken unordered, and a slow batch does not stop the reading.
+        pairs = self._stream(op, batches, layout, "return", timeout, progress, refs, ordered=False)
         return _in_order(pairs, raise_errors=on_error == "raise")
 
     def imap(
@@ -125,7 +124,7 @@ class Pool:
         refs: bool = False,
     ) -> Generator[Any, None, None]:
         """The lazy form of `map`. It reads only a few batches ahead, so `batches` may be endless."""
-        return _without_indices(self._stream(op, batches, layout, on_error, timeout, progress, refs, True))
+        return _without_indices(self._stream(op, batches, layout, on_error, timeout, progress, refs, ordered=True))
 
     def imap_unordered(
         self,
@@ -139,7 +138,7 @@ class Pool:
         refs: bool = False,
     ) -> Generator[tuple[int, Any], None, None]:
         """Like `imap`, but yields `(index, result)` as each batch finishes."""
-        return self._stream(op, batches, layout, on_error, timeout, progress, refs, False)
+        return self._stream(op, batches, layout, on_error, timeout, progress, refs, ordered=False)
 
     def submit(self, op: Op, batch: Any, layout: Layout = "NCHW", timeout: float | None = None) -> Future[Any]:
         """Queues one batch, and blocks while the queue is full. A failure is the future's `BatchError`."""
@@ -147,7 +146,7 @@ class Pool:
         return self._service.submit(op, batch, layout, timeout)
 
     def close(self, wait: bool = True) -> None:
-        """Stops the workers: after the batches that the pool has taken, or else by failing them."""
+        """Stops the workers: after the submitted batches have finished or, with `wait=False`, by failing them."""
         self._service.close(wait)
 
     def __enter__(self) -> Self:
@@ -166,7 +165,7 @@ class Pool:
         require_op(op)
         check_layout(layout)
         if timeout is not None:
-            check_seconds("timeout", timeout)
+            validate("timeout", timeout, Seconds)
         self._service.check_usable()
 
     def _stream(
@@ -186,20 +185,13 @@ class Pool:
         check_on_error(on_error)
 
         def results() -> Generator[tuple[int, Any], None, None]:
-            # Through `self`, so that the iterator keeps its pool from being collected.
-            stream = self._service.stream(
-                op,
-                batches,
-                layout,
-                timeout=timeout,
-                refs=refs,
-                ordered=ordered,
-                raise_errors=on_error == "raise",
-            )
+            # Using `self` here keeps the pool from being garbage collected while the iterator lives.
+            raises = on_error == "raise"
+            stream = self._service.stream(op, batches, layout, timeout, refs, ordered=ordered, raise_errors=raises)
             if not progress:
                 yield from stream
                 return
-            from clserve.workers.progress import progress_bar
+            from clserve.workers.metrics.progress_bar import progress_bar
 
             total = len(batches) if isinstance(batches, Sized) else None
             with contextlib.closing(stream), progress_bar(op.label, total) as advance:
@@ -216,7 +208,7 @@ def submit_for_ref(pool: Pool, op: Op, batch: object, layout: Layout) -> Future[
 
 
 def _in_order(pairs: Generator[tuple[int, Any], None, None], *, raise_errors: bool) -> list[Any]:
-    """The error that it raises is the first by index, whichever came first in time."""
+    """Sorts the results by index. Of several errors, it raises the one with the lowest index."""
     results: list[Any] = []
     early: dict[int, Any] = {}
     with contextlib.closing(pairs):
@@ -233,10 +225,3 @@ def _without_indices(pairs: Generator[tuple[int, Any], None, None]) -> Generator
     with contextlib.closing(pairs):
         for _, result in pairs:
             yield result
-
-
-def _import_service() -> type["Service"]:
-    with importing_ray():
-        from clserve.workers.service import Service
-
-    return Service

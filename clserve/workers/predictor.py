@@ -1,6 +1,5 @@
 """`Predictor`: the engine as a stage of a Ray Data pipeline. Importing this does not import Ray."""
 
-import logging
 import os
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,22 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from clserve.cluster.gpu_masks import gpu_masks
-from clserve.cluster.ray_internals import gpu_position, in_worker
+from clserve.cluster.ray_internals import in_worker
 from clserve.errors import InputError
 from clserve.kernels.target import Precision, check_precision
 from clserve.ops.base import Op
 from clserve.ops.batches import Layout, check_layout
-from clserve.runtime.devices import Device, devices, limit_cpu_threads, matching_devices
+from clserve.runtime.devices import Device
 from clserve.runtime.session import Session
 from clserve.specs.files import load
-from clserve.workers.placement import Seat, choose_device
+from clserve.workers.actors.device_claim import claim_device
 
 __all__ = ["Predictor"]
 
-logger = logging.getLogger(__name__)
-
-Columns = dict[str, np.ndarray]
+ColumnBatch = dict[str, np.ndarray]
 
 
 class Predictor:
@@ -67,13 +63,13 @@ class Predictor:
         self._output_column = output_column
         self._keep_input = keep_input
         self._layout = layout
-        self._session = Session(_claim_device(device), precision)
+        self._session = Session(_device_for(device), precision)
 
     @property
     def device(self) -> Device:
         return self._session.device
 
-    def __call__(self, batch: Mapping[str, Any]) -> Columns:
+    def __call__(self, batch: Mapping[str, Any]) -> ColumnBatch:
         """The batch with the result in place of the input. Rows keep their order."""
         if not isinstance(batch, Mapping):
             raise InputError(f"expected a dict of columns, got {type(batch).__name__}. Pass batch_format='numpy'")
@@ -102,12 +98,12 @@ class Predictor:
             raise InputError(f"input_column names {missing}, but the columns are {list(batch)}")
         return names
 
-    def _run(self, inputs: Columns) -> Columns:
+    def _run(self, inputs: ColumnBatch) -> ColumnBatch:
         first = next(iter(inputs.values()))
         by_input = self._input_column
         given = {name: inputs[column] for name, column in by_input.items()} if isinstance(by_input, Mapping) else first
         result = self._session.run(self._op, given, self._layout)
-        outputs: Columns = result if isinstance(result, dict) else {self._output_column: result}
+        outputs: ColumnBatch = result if isinstance(result, dict) else {self._output_column: result}
         if outputs.keys() >= {"bn_output", "mean", "inv_std"}:
             # ConvBN's statistics have no row axis, so each row gets those that it was normalised with.
             outputs |= {name: np.tile(outputs[name], (len(first), 1)) for name in ("mean", "inv_std")}
@@ -119,11 +115,11 @@ class Predictor:
                 )
         return outputs
 
-    def _run_by_shape(self, inputs: Columns) -> Columns:
+    def _run_by_shape(self, inputs: ColumnBatch) -> ColumnBatch:
         """Ray Data gives arrays of unequal shapes, and lists, as a column of objects."""
-        cells = {name: _cells(name, column) for name, column in inputs.items()}
+        values = {name: _row_arrays(name, column) for name, column in inputs.items()}
         groups: dict[object, list[int]] = defaultdict(list)
-        for row, arrays in enumerate(zip(*cells.values(), strict=True)):
+        for row, arrays in enumerate(zip(*values.values(), strict=True)):
             groups[tuple((array.shape, array.dtype) for array in arrays)].append(row)
         if len(groups) > 1 and not self._op.rows_independent:
             raise InputError(
@@ -132,7 +128,7 @@ class Predictor:
             )
         results: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
         for rows in groups.values():
-            stacked = {name: np.stack([column[row] for row in rows]) for name, column in cells.items()}
+            stacked = {name: np.stack([column[row] for row in rows]) for name, column in values.items()}
             for name, column in self._run(stacked).items():
                 results[name].update(zip(rows, column, strict=True))
         return {name: _as_column([by_row[row] for row in sorted(by_row)]) for name, by_row in results.items()}
@@ -140,47 +136,39 @@ class Predictor:
 
 def _holds_arrays(column: Any) -> bool:
     column = np.asanyarray(column)
-    return column.ndim > 1 or (column.dtype == object and any(isinstance(cell, np.ndarray | list) for cell in column))
+    return column.ndim > 1 or (column.dtype == object and any(isinstance(row, np.ndarray | list) for row in column))
 
 
-def _cells(name: str, column: np.ndarray) -> list[np.ndarray]:
-    def unnested(cell: Any) -> Any:
-        nested = isinstance(cell, np.ndarray) and cell.dtype == object
-        return np.array([unnested(part) for part in cell]) if nested else np.asarray(cell)
+def _row_arrays(name: str, column: np.ndarray) -> list[np.ndarray]:
+    def unnested(value: Any) -> Any:
+        nested = isinstance(value, np.ndarray) and value.dtype == object
+        return np.array([unnested(part) for part in value]) if nested else np.asarray(value)
 
-    cells = []
-    for row, cell in enumerate(column):
+    values = []
+    for row, value in enumerate(column):
         try:
-            cells.append(unnested(cell))
+            values.append(unnested(value))
         except ValueError:
             raise InputError(f"row {row} of the column {name!r} holds lists of unequal lengths") from None
-        if cells[-1].dtype.kind not in "biufc":
+        if values[-1].dtype.kind not in "biufc":
             raise InputError(
-                f"row {row} of the column {name!r} holds {type(cell).__name__}, not an array of numbers. "
+                f"row {row} of the column {name!r} holds {type(value).__name__}, not an array of numbers. "
                 "Decode or filter it in an earlier stage"
             )
-    return cells
+    return values
 
 
-def _as_column(cells: list[np.ndarray]) -> np.ndarray:
-    if len({cell.shape for cell in cells}) == 1:
-        return np.stack(cells)
-    return np.fromiter(cells, object, len(cells))
+def _as_column(values: list[np.ndarray]) -> np.ndarray:
+    if len({value.shape for value in values}) == 1:
+        return np.stack(values)
+    return np.fromiter(values, object, len(values))
 
 
-def _claim_device(device: str | int) -> str | int | Device:
+def _device_for(device: str | int | Device) -> str | int | Device:
     """In a Ray worker, keeps to the cores and the GPU that Ray reserved for it."""
     if not in_worker():
         return device
     import ray
 
-    limit_cpu_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
-    if gpu_ids := ray.get_gpu_ids():
-        os.environ.update(gpu_masks(os.environ, str(gpu_ids[0]), gpu_position()))
-        return choose_device(Seat("gpu" if device == "auto" else device, gpus=1), devices(), gpu_ids)
-    if device != "auto":
-        return device
-    # An actor without a GPU still sees them all, those of other actors included.
-    if matching_devices("auto", devices())[0].kind == "gpu":
-        logger.warning("Ray gave this actor no GPU, so it runs on the CPU. Pass num_gpus=1 to map_batches.")
-    return "cpu"
+    threads = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+    return claim_device(device.index if isinstance(device, Device) else device, threads)

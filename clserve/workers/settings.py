@@ -1,82 +1,98 @@
-"""Checks a pool's arguments, before anything is started."""
+"""Validates the arguments of a pool and of its calls, before anything is started."""
 
-import math
+import functools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, Strict, TypeAdapter, ValidationError
 
 from clserve.errors import InputError
-from clserve.kernels.target import Precision, check_precision
+from clserve.kernels.target import Precision
 
-# One batch computes while the next arrives. A GPU can finish one in less time than another takes to upload, and
-# in about the time that Ray takes to answer and call again.
+# Per worker. On a CPU, one batch computes while the next arrives. A GPU needs more, since it can finish a batch
+# faster than the next one uploads, and in about the time of one round trip through Ray.
 MAX_BATCHES_IN_FLIGHT = {"cpu": 2, "gpu": 4}
 
-_SMALLEST_GPU_SHARE = 1e-4  # the least that Ray can count
+
+def _builtin_number(value: object) -> float:
+    """Accepts NumPy's numbers too, but no bool or text."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ValueError("expected a number")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is blank")
+    return text
+
+
+def _worker_range(value: Any) -> tuple[int, int]:
+    if isinstance(value, tuple | list):
+        least, most = _adapter(tuple[_Count, _Count]).validate_python(value)
+        if least <= most:
+            return least, most
+    raise ValueError("expected (min, max) with min <= max")
+
+
+_Integer = Annotated[int, Strict(), Field(ge=0), BeforeValidator(_builtin_number)]
+_Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_builtin_number)]
+_Count = Annotated[_Integer, Field(ge=1)]
+_Range = Annotated[tuple[int, int], BeforeValidator(_worker_range)]
+_Text = Annotated[str, Strict(), AfterValidator(_not_blank)]
+
+# Any pydantic model can use these types. A description completes the message "NAME must be ...".
+Seconds = Annotated[_Real, Field(gt=0, description="a positive number of seconds")]
+Timeout = Annotated[Seconds | None, Field(description="a positive number of seconds")]
+Workers = Annotated[_Count | _Range | None, Field(description="None, at least 1, or (min, max) with 1 <= min <= max")]
+DeviceSpec = Annotated[_Text | _Integer, Field(description="'auto', 'cpu', 'gpu', a name or an index")]
+Address = Annotated[_Text | None, Field(description="None or a Ray address")]
+GpuShare = Annotated[_Real, Field(ge=1e-4, le=1, description="above 0 and at most 1")]  # Ray counts no less than 1e-4
+Port = Annotated[Annotated[_Integer, Field(le=65535)] | None, Field(description="None or a port")]
+Host = Annotated[_Text, Field(description="a host's name or address")]
+Url = Annotated[_Text | None, Field(description="None or a URL")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    workers: int | tuple[int, int] | None
-    device: str | int
-    precision: Precision
-    address: str | None
-    gpus_per_worker: float
-    start_timeout: float
-    timeout: float | None
-    max_retries: int
-    metrics_port: int | None
-    metrics_host: str
-    pushgateway: str | None
+    """The arguments of `Pool`. Raises `InputError` for the first invalid one."""
+
+    precision: Annotated[Precision, Field(description="'fp32', 'tf32' or 'fp16'")]
+    start_timeout: Seconds
+    timeout: Timeout
+    workers: Workers
+    device: DeviceSpec
+    address: Address
+    gpus_per_worker: GpuShare
+    max_retries: Annotated[_Integer, Field(description="0 or more")]
+    metrics_port: Port
+    metrics_host: Host
+    pushgateway: Url
 
     def __post_init__(self) -> None:
-        check_precision(self.precision)
-        check_seconds("start_timeout", self.start_timeout)
-        if self.timeout is not None:
-            check_seconds("timeout", self.timeout)
-        share = self.gpus_per_worker
-        for name, fits, expected in (
-            (
-                "workers",
-                self.workers is None or _is_count(self.workers, 1) or _is_range(self.workers),
-                "None, at least 1, or (min, max) with 1 <= min <= max",
-            ),
-            (
-                "device",
-                _is_text(self.device) or _is_count(self.device),
-                "'auto', 'cpu', 'gpu', a name or an index",
-            ),
-            ("address", self.address is None or _is_text(self.address), "None or a Ray address"),
-            (
-                "gpus_per_worker",
-                _is_real(share) and _SMALLEST_GPU_SHARE <= share <= 1,
-                "above 0 and at most 1",
-            ),
-            ("max_retries", _is_count(self.max_retries), "0 or more"),
-            (
-                "metrics_port",
-                self.metrics_port is None or _is_count(self.metrics_port, 0, 65535),
-                "None or a port",
-            ),
-            ("metrics_host", _is_text(self.metrics_host), "a host's name or address"),
-            ("pushgateway", self.pushgateway is None or _is_text(self.pushgateway), "None or a URL"),
-        ):
-            if not fits:
-                raise InputError(f"{name} must be {expected}, got {getattr(self, name)!r}")
+        for field in fields(self):
+            validate(field.name, getattr(self, field.name), field.type)
 
     @property
     def worker_range(self) -> tuple[int, int] | None:
-        """The least and the most workers, unless the devices decide."""
+        """The minimum and maximum number of workers, or None if the devices decide."""
         if self.workers is None:
             return None
         least, most = self.workers if isinstance(self.workers, Sequence) else (self.workers, self.workers)
         return int(least), int(most)
 
 
-def check_seconds(name: str, value: Any) -> None:
-    if not (_is_real(value) and 0 < value < math.inf):
-        raise InputError(f"{name} must be a positive number of seconds, got {value!r}")
+_adapter = functools.cache(TypeAdapter[Any])
+
+
+def validate(name: str, value: object, annotation: Any) -> None:
+    """`annotation` is one of the types above."""
+    try:
+        _adapter(annotation).validate_python(value)
+    except ValidationError:
+        raise InputError(f"{name} must be {annotation.__metadata__[-1].description}, got {value!r}") from None
 
 
 def check_on_error(value: object) -> None:
@@ -96,21 +112,3 @@ def check_batches(batches: object) -> None:
     iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     if isinstance(batches, str | bytes) or not iterable:
         raise InputError(f"batches must be a list or an iterator of batches, got {type(batches).__name__}")
-
-
-def _is_real(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def _is_count(value: Any, least: int = 0, most: float = math.inf) -> bool:
-    return _is_real(value) and isinstance(value, numbers.Integral) and least <= int(value) <= most
-
-
-def _is_range(value: object) -> bool:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        return False
-    return _is_count(value[0], 1) and _is_count(value[1], value[0])
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip())

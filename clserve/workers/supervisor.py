@@ -1,7 +1,7 @@
-"""The one thread that owns a pool's state.
+"""The event loop that owns a pool's state: it queues batches, sends them to workers and handles the replies.
 
-Callers, couriers and Ray's callbacks only post events to it. So the state needs no lock, and Ctrl-C, which
-interrupts the main thread anywhere, cannot leave it half changed.
+Other threads only post events to it. So the state needs no lock, and Ctrl-C, which can interrupt the main thread
+anywhere, cannot leave it half changed.
 """
 
 import contextlib
@@ -16,17 +16,18 @@ from typing import Any
 
 from clserve.cluster.connection import Connection
 from clserve.errors import ClusterError, Error
-from clserve.workers.copier import Copier
-from clserve.workers.couriers import Couriers
-from clserve.workers.crew import Crew
-from clserve.workers.dispatcher import Bundle, Dispatcher, Verdict
-from clserve.workers.elastic import Elastic
-from clserve.workers.member import MAX_BATCHES_IN_FLIGHT, Answer, Member
-from clserve.workers.messages import Reason, Report
+from clserve.workers.actors.actor_pool import ActorPool
+from clserve.workers.actors.handle import WorkerHandle
+from clserve.workers.callbacks import CallbackExecutor
 from clserve.workers.metrics import Metrics
-from clserve.workers.order import Order, fetch_results, merged_batch
-from clserve.workers.settings import Settings
-from clserve.workers.trays import Tray, Trays
+from clserve.workers.scheduling.autoscaler import Autoscaler
+from clserve.workers.scheduling.dispatcher import Dispatcher, MergedBatch
+from clserve.workers.scheduling.retries import RetryDecision
+from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT, Settings
+from clserve.workers.submit.pending import PendingBatch, fetch_results, merge_payloads
+from clserve.workers.transport.messages import FailureReason, RunReport
+from clserve.workers.transport.parallel_copy import ParallelCopier
+from clserve.workers.transport.shared_memory import ShmBuffer, ShmBufferPool
 
 logger = logging.getLogger(__name__)
 
@@ -34,63 +35,63 @@ _TICK_SECONDS = 0.25
 
 
 class Supervisor:
-    """`post`, `add`, `abandon` and `close` are for any thread; all else runs on its own."""
+    """Any thread may call `post`, `add`, `abandon` and `close`. All else runs on the supervisor's own thread."""
 
     def __init__(
         self,
         settings: Settings,
         connection: Connection,
         metrics: Metrics,
-        elastic: Elastic | None,
+        autoscaler: Autoscaler | None,
         resources: contextlib.ExitStack,
     ) -> None:
         self._connection = connection
         self._metrics = metrics
-        self._elastic = elastic
-        self._resources = resources  # released last, whichever way the pool ends
-        self._dispatcher = Dispatcher[Order](settings.max_retries)
+        self._autoscaler = autoscaler
+        self._resources = resources  # released last, however the pool ends
+        self._dispatcher = Dispatcher[PendingBatch](settings.max_retries)
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._unsettled: dict[int, Order] = {}  # queued or running
-        self._result_refs: dict[Bundle[Order], tuple[Any, Tray | None]] = {}  # of those that are running
-        self._fetching = 0  # results with the couriers, which may yet turn out to be lost
-        self._errands: list[Callable[[], None]] = []
+        self._pending: dict[int, PendingBatch] = {}  # queued or in flight, by batch id
+        self._result_refs: dict[MergedBatch[PendingBatch], tuple[Any, ShmBuffer | None]] = {}  # of those in flight
+        self._fetching = 0  # results that are being fetched, which can still fail
+        self._completions: list[Callable[[], None]] = []  # for the executor, at the end of this step
         self._next_tick = 0.0
         self._closing = False
         self.failure: Exception | None = None  # why the pool can do no more work
-        self.crew = Crew(self, settings, connection, metrics)
-        self.couriers = Couriers()
-        self.trays = Trays(workers_are_local=connection.private is not None, copy=Copier(self.couriers.send).copy)
+        self.actors = ActorPool(self, settings, connection, metrics)
+        self.executor = CallbackExecutor()
+        self.buffers = ShmBufferPool(connection.private is not None, ParallelCopier(self.executor.submit).copy)
         self.ended = threading.Event()
         threading.Thread(target=self._run, name="clserve-pool", daemon=True).start()
 
     def post(self, event: Callable[[], None]) -> None:
         self._events.put(event)
 
-    def add(self, order: Order) -> None:
-        order.future.add_done_callback(partial(self._notice_cancel, order.request.number))
-        self.post(partial(self._add, order))
+    def add(self, batch: PendingBatch) -> None:
+        batch.future.add_done_callback(partial(self._abandon_if_cancelled, batch.request.batch_id))
+        self.post(partial(self._add, batch))
 
-    def abandon(self, order: Order) -> None:
-        """Takes no lock, since the garbage collector may end an iterator at any point of any thread."""
-        self.post(partial(self._abandon, order.request.number))
+    def abandon(self, batch: PendingBatch) -> None:
+        """Takes no lock, since the garbage collector may close an iterator at any point in any thread."""
+        self.post(partial(self._abandon, batch.request.batch_id))
 
     def close(self, wait: bool) -> None:
         self.post(partial(self._close, wait))
 
-    def _notice_cancel(self, number: int, future: Future[Any]) -> None:
+    def _abandon_if_cancelled(self, batch_id: int, future: Future[Any]) -> None:
         if future.cancelled():
-            self.post(partial(self._abandon, number))
+            self.post(partial(self._abandon, batch_id))
 
     def _run(self) -> None:
         try:
             with self._resources:
                 while not (self._closing and self._idle):
                     self._step()
-                self.no_workers(Error("the pool is closed"))
+                self.fail_pool(Error("the pool is closed"))
                 self._publish_load()
-                self.crew.wait_until_gone()
-                self.couriers.close()
-                self.trays.close()
+                self.actors.wait_until_stopped()
+                self.executor.close()
+                self.buffers.close()
         finally:
             self.ended.set()
 
@@ -99,23 +100,23 @@ class Supervisor:
             self._handle_next_event()
             if (now := time.monotonic()) >= self._next_tick:
                 self._next_tick = now + _TICK_SECONDS
-                self.crew.check_clocks()
-                self.couriers.relieve()
-                if self._elastic and self.crew.started.done() and not self.failure:
-                    self._elastic.adjust(self.crew, self._dispatcher)
+                self.actors.check_timeouts()
+                self.executor.grow_if_stalled()
+                if self._autoscaler and self.actors.started.done() and not self.failure:
+                    self._autoscaler.adjust(self.actors, self._dispatcher)
             self._dispatch()
         except Exception as error:
             if not isinstance(cause := self._connection.diagnose(error), ClusterError):
                 logger.exception("The pool has failed.")
-            self.no_workers(cause)
-        # Metrics first: whoever has a result finds it counted.
+            self.fail_pool(cause)
+        # Metrics come first, so that they are up to date when a caller gets its result.
         self._publish_load()
-        while self._errands:
-            self.couriers.send(self._errands.pop(0))
+        while self._completions:
+            self.executor.submit(self._completions.pop(0))
 
     @property
     def _idle(self) -> bool:
-        return not self._fetching and all(order.abandoned for order in self._unsettled.values())
+        return not self._fetching and all(batch.abandoned for batch in self._pending.values())
 
     def _handle_next_event(self) -> None:
         try:
@@ -123,159 +124,151 @@ class Supervisor:
         except queue.Empty:
             event = None
         if not self.failure and (failure := self._connection.failure):
-            self.no_workers(failure)
+            self.fail_pool(failure)
         if event:
             event()
 
     def _close(self, wait: bool) -> None:
         self._closing = True
         if not wait:
-            self.no_workers(Error("the pool was closed before it had run"))
+            self.fail_pool(Error("the pool was closed before it had run"))
 
     def _publish_load(self) -> None:
-        live = len(self.crew.workers)
+        live = len(self.actors.workers)
         queued, busy = (0, 0) if self.failure else (self._dispatcher.queued, self._dispatcher.busy)
-        self._metrics.set_load(queued, {"starting": len(self.crew.members) - live, "idle": live - busy, "busy": busy})
+        self._metrics.set_load(queued, {"starting": len(self.actors.handles) - live, "idle": live - busy, "busy": busy})
 
-    # An order's way: added, dispatched, reported, delivered.
+    # The path of a batch: `_add`, `_dispatch`, `_send`, `_on_report`, `_deliver`.
 
-    def _add(self, order: Order) -> None:
-        self._unsettled[order.request.number] = order
-        if (cause := self.failure if order.refusal is None else order.refusal) is not None:
-            self._fail(order, cause)
+    def _add(self, batch: PendingBatch) -> None:
+        self._pending[batch.request.batch_id] = batch
+        if (cause := self.failure if batch.input_error is None else batch.input_error) is not None:
+            self._fail(batch, cause)
         else:
-            self._dispatcher.add(order)
+            self._dispatcher.add(batch)
 
-    def _abandon(self, number: int) -> None:
-        if order := self._unsettled.get(number):
-            order.abandoned = True
-            if self._dispatcher.withdraw(order):
-                self._drop(order)
+    def _abandon(self, batch_id: int) -> None:
+        if batch := self._pending.get(batch_id):
+            batch.abandoned = True
+            if self._dispatcher.withdraw(batch):
+                self._drop(batch)
 
     def _dispatch(self) -> None:
-        while not self.failure and (bundle := self._dispatcher.assign()):
-            for order in list(bundle.tickets):
-                if order.abandoned or not order.claim():
-                    self._dispatcher.leave_out(bundle, order)
-                    self._drop(order)
-            if bundle.tickets:
-                self._send(bundle)
+        while not self.failure and (merged := self._dispatcher.assign()):
+            for batch in list(merged.entries):
+                if batch.abandoned or not batch.mark_running():
+                    self._dispatcher.leave_out(merged, batch)
+                    self._drop(batch)
+            if merged.entries:
+                self._send(merged)
 
-    def _send(self, bundle: Bundle[Order]) -> None:
-        member, orders, now = self.crew.members[bundle.slot], bundle.tickets, time.monotonic()
-        for order in orders:
-            order.slot, order.sent = bundle.slot, now
-        listener = self.crew.listener(member, partial(self._reported, member, bundle))
-        batch = merged_batch(orders, self.trays)
-        if tray := batch if isinstance(batch, Tray) else None:
-            batch = tray.parcel
-            tray.trips += 1
-        self._result_refs[bundle] = member.run(orders[0].request, batch, listener), tray
+    def _send(self, merged: MergedBatch[PendingBatch]) -> None:
+        handle, batches, now = self.actors.handles[merged.worker_id], merged.entries, time.monotonic()
+        for batch in batches:
+            batch.worker_id, batch.sent_at = merged.worker_id, now
+        on_reply = self.actors.callback(handle, partial(self._on_report, merged))
+        payload = merge_payloads(batches, self.buffers)
+        if buffer := payload if isinstance(payload, ShmBuffer) else None:
+            payload = buffer.descriptor
+            buffer.times_sent += 1
+        self._result_refs[merged] = handle.run(batches[0].request, payload, on_reply), buffer
 
-    def _reported(self, member: Member, bundle: Bundle[Order], answer: Answer) -> None:
-        if error := answer.exception():
-            self.crew.lose(member, error)
+    def _on_report(self, merged: MergedBatch[PendingBatch], handle: WorkerHandle, reply: Future[RunReport]) -> None:
+        if error := reply.exception():
+            self.actors.replace_dead(handle, error)
             return
-        assert member.worker is not None
-        report: Report = answer.result()
-        self.crew.note_report(member, report)
-        orders, first = bundle.tickets, bundle.tickets[0]
+        report, batches, first = reply.result(), merged.entries, merged.entries[0]
+        self.actors.record_report(handle, report)
         first.rows = first.rows or report.rows
-        self._metrics.device_worked(member.slot, member.worker.device.name, report)
         if report.error and report.fault == "device":
-            # A device's errors tend to stick to its context, so only a new process can be trusted.
-            self.crew.replace(member, "device", report.error, first.request.number)
+            # A device error tends to persist in its OpenCL context, so the process is replaced.
+            self.actors.replace(handle, "device", report.error, first.request.batch_id)
             return
-        self._dispatcher.finish(bundle, report.seconds.get("compute", 0))
-        result_ref, tray = self._result_refs.pop(bundle)
+        self._dispatcher.finish(merged, report.seconds.get("compute", 0))
+        result_ref, buffer = self._result_refs.pop(merged)
         if not report.error:
-            for order in orders:
-                del self._unsettled[order.request.number]
+            for batch in batches:
+                del self._pending[batch.request.batch_id]
             self._fetching += 1
-            self._errands.append(partial(self._deliver, orders, report, result_ref, tray))
+            self._completions.append(partial(self._deliver, batches, report, result_ref, buffer))
         elif report.fault:
-            self._carry_out(self._dispatcher.retry(orders), report.fault, report.error)
-        elif len(orders) > 1:
-            self._dispatcher.retry(orders)  # apart, so that only the bad one fails
+            self._apply(self._dispatcher.retry(batches), report.fault, report.error)
+        elif len(batches) > 1:
+            self._dispatcher.retry(batches)  # one by one, so that only the bad one fails
         else:
             self._fail(first, report.error)
 
-    def _deliver(self, orders: list[Order], report: Report, result_ref: Any, tray: Tray | None) -> None:
-        """Runs on a courier's thread."""
+    def _deliver(self, batches: list[PendingBatch], report: RunReport, ref: Any, buffer: ShmBuffer | None) -> None:
+        """Fetches the results and completes the futures. It runs on a thread of the executor."""
         try:
             with self._connection.guard():
-                results = fetch_results(orders, result_ref, tray)
+                results = fetch_results(batches, ref, buffer)
         except Exception as error:
-            self.post(partial(self._fetched, orders, error))
+            self.post(partial(self._on_fetched, batches, error))
             return
-        for order in orders:
-            assert order.slot is not None
-            self._metrics.batch_succeeded(order.label, order.slot, order.rows, order.phases(report))
-            order.release()
-        if tray:
-            self.trays.recycle(tray)
-        # Each is an errand of its own, since one future's callback may be slow, or wait for the next future.
-        *others, last = (partial(order.future.set_result, r) for order, r in zip(orders, results, strict=True))
-        for errand in others:
-            self.couriers.send(errand)
-        self.post(partial(self._fetched, [], None))
+        for batch in batches:
+            self._metrics.batch_succeeded(batch.label, batch.worker_id, batch.rows, batch.phase_seconds(report))
+            batch.payload = None
+        if buffer:
+            self.buffers.recycle(buffer)
+        # One task for each future, since its callback may be slow, or wait for the next future.
+        *others, last = (partial(batch.future.set_result, r) for batch, r in zip(batches, results, strict=True))
+        for task in others:
+            self.executor.submit(task)
+        self.post(partial(self._on_fetched, [], None))
         last()
 
-    def _fetched(self, lost: list[Order], error: Exception | None) -> None:
+    def _on_fetched(self, lost: list[PendingBatch], error: Exception | None) -> None:
         self._fetching -= 1
         if error:
-            # A large result stays on its worker's node until fetched, and is lost with it.
-            self._unsettled |= {order.request.number: order for order in lost}
-            self._carry_out(Verdict([], lost) if self.failure else self._dispatcher.retry(lost), "died", error)
+            # A large result stays on its worker's node until it is fetched, and is lost with that node.
+            self._pending |= {batch.request.batch_id: batch for batch in lost}
+            self._apply(RetryDecision([], lost) if self.failure else self._dispatcher.retry(lost), "died", error)
 
-    def _carry_out(self, verdict: Verdict[Order], reason: Reason, cause: Exception) -> None:
-        for order in verdict.retried:
-            if not order.abandoned:
+    def _apply(self, decision: RetryDecision[PendingBatch], reason: FailureReason, cause: Exception) -> None:
+        for batch in decision.retried:
+            if not batch.abandoned:
                 self._metrics.batch_retried(reason)
-        if verdict.given_up and reason == "died":
+        if decision.failed and reason == "died":
             cause = self._connection.diagnose(cause)
-        for order in verdict.given_up:
-            self._fail(order, cause)
+        for batch in decision.failed:
+            self._fail(batch, cause)
 
-    def _fail(self, order: Order, cause: Exception) -> None:
-        if order.abandoned or not order.claim():
-            self._drop(order)
-            return
-        del self._unsettled[order.request.number]
-        order.release()
-        self._metrics.batch_failed(order.label, order.slot, order.rows)
-        self._errands.append(partial(order.fail, cause))
+    def _fail(self, batch: PendingBatch, cause: Exception) -> None:
+        self._drop(batch)
+        if not batch.abandoned and batch.mark_running():
+            self._metrics.batch_failed(batch.label, batch.worker_id, batch.rows)
+            self._completions.append(partial(batch.fail, cause))
 
-    def _drop(self, order: Order) -> None:
-        del self._unsettled[order.request.number]
-        order.release()
-        order.claim()  # tells `concurrent.futures.wait` of a cancelled future
+    def _drop(self, batch: PendingBatch) -> None:
+        del self._pending[batch.request.batch_id]
+        batch.payload = None
+        batch.mark_running()  # also tells `concurrent.futures.wait` of a cancelled future
 
-    # What the crew tells and asks.
+    # Called by the actor pool.
 
-    def worker_ready(self, member: Member) -> None:
-        assert member.worker is not None
-        self._dispatcher.open_slot(member.slot, MAX_BATCHES_IN_FLIGHT[member.worker.device.kind])
+    def on_worker_ready(self, worker_id: int, device_kind: str) -> None:
+        self._dispatcher.add_worker(worker_id, MAX_BATCHES_IN_FLIGHT[device_kind])
 
-    def worker_heard(self, member: Member) -> None:
-        self._dispatcher.vouch(member.slot)
+    def on_heartbeat(self, worker_id: int) -> None:
+        self._dispatcher.confirm_alive(worker_id)
 
-    def worker_lost(self, member: Member, reason: Reason, cause: Exception, culprit: int | None) -> None:
-        for bundle in self._dispatcher.bundles(member.slot):
-            del self._result_refs[bundle]
-        verdict = self._dispatcher.lose_slot(member.slot, self._unsettled.get(-1 if culprit is None else culprit))
+    def on_worker_lost(self, worker_id: int, reason: FailureReason, cause: Exception, culprit: int | None) -> None:
+        for merged in self._dispatcher.in_flight(worker_id):
+            del self._result_refs[merged]
+        decision = self._dispatcher.remove_worker(worker_id, None if culprit is None else self._pending.get(culprit))
         if reason == "died":
-            self._dispatcher.doubt_all()
-        self._carry_out(verdict, reason, cause)
+            self._dispatcher.mark_all_unconfirmed()
+        self._apply(decision, reason, cause)
 
-    def no_workers(self, cause: Exception) -> None:
+    def fail_pool(self, cause: Exception) -> None:
         self.failure = self.failure or cause
-        self.crew.stand_down(self.failure)
+        self.actors.stop_all(self.failure)
         self._result_refs.clear()
-        for order in list(self._unsettled.values()):
-            self._fail(order, self.failure)
+        for batch in list(self._pending.values()):
+            self._fail(batch, self.failure)
 
-    def shortest_timeout(self, member: Member) -> tuple[float, float] | None:
+    def shortest_timeout(self, worker_id: int) -> tuple[float, float] | None:
         """The shortest timeout among a worker's batches, and when that batch was sent."""
-        running = (bundle.tickets[0] for bundle in self._dispatcher.bundles(member.slot))
-        return min(((order.timeout, order.sent) for order in running if order.timeout), default=None)
+        in_flight = (merged.entries[0] for merged in self._dispatcher.in_flight(worker_id))
+        return min(((batch.timeout, batch.sent_at) for batch in in_flight if batch.timeout), default=None)

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from clserve.cluster.activity import kill_process, sample_activity
+from tests.support.workload import wait_until
 
 SPIN = "while True: pass"
 SLEEP = "import time; time.sleep(600)"
@@ -39,15 +40,13 @@ def test_a_process_is_busy_if_any_thread_computes(code, expected):
 def test_a_process_that_waits_for_its_linker_is_busy():
     code = f"import subprocess, sys; c = subprocess.Popen([sys.executable, '-c', {SPIN!r}]); c.wait()"
     with running(code) as process:
-        while not process.children():
-            pass
+        wait_until(process.children)
         assert sample_activity(process.pid) == "busy"
 
 
 def test_a_stopped_process_and_a_missing_task():
     with running(SPIN) as process:
         process.suspend()
-        while process.status() != psutil.STATUS_STOPPED:
-            pass
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
         assert sample_activity(process.pid) == "stopped"
     assert sample_activity("no-such-task") == "absent"

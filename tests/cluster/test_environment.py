@@ -14,7 +14,7 @@ def test_two_threads_that_import_ray_leave_the_environment_as_it_was(monkeypatch
     entered, first_left, thread = threading.Event(), threading.Event(), threading.Thread(target=second)
     with importing_ray():
         thread.start()
-        entered.wait(0.2)  # which it must not
+        entered.wait(0.2)  # times out, since the first thread holds the lock
     first_left.set()
     thread.join()
     assert "RAY_RAYLET_PID" not in os.environ

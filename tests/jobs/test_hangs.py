@@ -65,7 +65,7 @@ def test_a_task_that_never_returns_is_given_up_in_the_end(disturb, run, tmp_path
 
 
 def test_a_frozen_worker_is_reported_and_replaced_with_no_timeout(run, lent_pool, tmp_path, out, caplog, monkeypatch):
-    monkeypatch.setattr("clserve.workers.hangs.PATIENCE_SECONDS", 6)
+    monkeypatch.setattr("clserve.workers.actors.hang_detector.PATIENCE_SECONDS", 6)
     (frozen,) = lent_pool.workers
     os.kill(frozen.pid, signal.SIGSTOP)
     run(COPY, write(tmp_path / "in", IMAGES))

@@ -246,7 +246,9 @@ def test_an_interrupted_job_first_writes_what_is_finished(run, folder, out, monk
 
 def test_the_driver_never_holds_a_batch_or_a_result(run, tmp_path, out, monkeypatch):
     monkeypatch.setattr("ray.get", lambda *_, **__: pytest.fail("the driver fetched an object"))
-    monkeypatch.setattr("clserve.workers.intake.Intake._load", lambda *_: pytest.fail("the driver sent an array"))
+    monkeypatch.setattr(
+        "clserve.workers.submit.submitter.Submitter._load", lambda *_: pytest.fail("the driver sent an array")
+    )
     images = {f"{n}.png": pixels(n, 200, 200) for n in range(3)}
     run(COPY, write(tmp_path / "in", images))
     assert_results(results(out), chw(images))

@@ -17,10 +17,10 @@ from tests.support.workload import batch, wait_until
 
 class _Unpickles:
     def __init__(self, function, *arguments):
-        self._recipe = function, arguments
+        self._call = function, arguments
 
     def __reduce__(self):
-        return self._recipe
+        return self._call
 
 
 def poison():
@@ -52,7 +52,7 @@ def device_breaker():
 def device_slower():
     """Gives a reference to `batch(0)` that slows the device of the worker that reads it, until the block ends."""
     with _flag() as flag:
-        yield ray.put(_Unpickles(_before_each_run, _dawdle, flag))
+        yield ray.put(_Unpickles(_before_each_run, _sleep_if_exists, flag))
 
 
 @contextlib.contextmanager
@@ -88,11 +88,11 @@ def _before_each_run(function, *arguments):
     enqueue = inspect.unwrap(Plan.enqueue)
 
     @functools.wraps(enqueue)
-    def disturbed(*own):
+    def patched(*own):
         function(*arguments)
         return enqueue(*own)
 
-    Plan.enqueue = disturbed
+    Plan.enqueue = patched
     return batch(0)
 
 
@@ -112,5 +112,5 @@ def _fail_as_a_device():
     raise DeviceError("the device fell off the bus")
 
 
-def _dawdle(flag):
+def _sleep_if_exists(flag):
     time.sleep(0.3 * Path(flag).exists())

@@ -1,18 +1,19 @@
+"""Real workers that crash, hang and freeze."""
+
 import gc
 import operator
 import os
 import signal
 import time
 import weakref
-from unittest import mock
 
 import numpy as np
 import pytest
 
 from clserve import BatchError, DeviceError, Pool, ops
-from clserve.workers.intake import Intake
-from clserve.workers.member import Member
-from clserve.workers.placement import Seat
+from clserve.workers.actors.handle import WorkerHandle
+from clserve.workers.actors.placement import Placement
+from clserve.workers.submit.submitter import Submitter
 from tests.support.holding import device_breaker, hanging, held_batch, poison, spinning
 from tests.support.scraping import Scrape
 from tests.support.workload import CONV, assert_right, batch, batches, wait_until
@@ -21,12 +22,8 @@ pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")
-def shared_pool(tmp_path_factory):
-    # An empty cache, so that a new op is sure to compile.
-    with (
-        mock.patch.dict(os.environ, CLSERVE_CACHE_DIR=str(tmp_path_factory.mktemp("cache"))),
-        Pool(1, "cpu", address="local", max_retries=1, metrics_port=0) as pool,
-    ):
+def shared_pool(shared_ray):
+    with Pool(1, "cpu", address="local", max_retries=1, metrics_port=0) as pool:
         yield pool
 
 
@@ -42,8 +39,9 @@ def increase(pool):
     return lambda name, **labels: Scrape(pool.metrics_url).total(name, **labels) - before.total(name, **labels)
 
 
-def test_a_killed_worker_is_replaced_and_nothing_is_lost(pool, increase):
-    inputs, (victim,), results = batches(30, size=96), pool.workers, []
+@pytest.mark.parametrize("transport", ["shared memory", "object store"], indirect=True)
+def test_a_killed_worker_is_replaced_and_nothing_is_lost(pool, increase, size):
+    inputs, (victim,), results = batches(30, size=size), pool.workers, []
     for result in pool.imap(CONV, inputs):
         results.append(result)
         if len(results) == 5:
@@ -86,14 +84,20 @@ def test_a_batch_past_its_timeout_is_stopped_and_its_neighbour_is_not_blamed(poo
     assert increase("clserve_worker_restarts_total", reason="timeout") == 2
 
 
-def test_compiling_does_not_count_against_the_timeout(pool, increase, monkeypatch):
-    monkeypatch.setattr("clserve.workers.hangs._SILENT_SECONDS", 0)
-    monkeypatch.setattr("clserve.workers.hangs._INACTIVE_SECONDS", 0)  # any compiler is silent for longer than this
+def test_compiling_does_not_count_against_the_timeout(shared_ray, monkeypatch, tmp_path):
+    empty_cache = {"runtime_env": {"env_vars": {"CLSERVE_CACHE_DIR": str(tmp_path)}}}
+    monkeypatch.setattr("clserve.workers.actors.handle.unmasked_options", lambda: empty_cache)
+    monkeypatch.setattr("clserve.workers.actors.hang_detector._SILENT_SECONDS", 0)
+    monkeypatch.setattr(
+        "clserve.workers.actors.hang_detector._INACTIVE_SECONDS", 0
+    )  # any compiler is silent for longer than this
     never_seen = ops.MaxPool(kernel_size=2)
-    (result,) = pool.map(never_seen, batches(1), timeout=0.2)
-    assert increase("clserve_programs_total", source="compiled") > 0
+    with Pool(1, "cpu", metrics_port=0) as pool:
+        (result,) = pool.map(never_seen, batches(1), timeout=0.2)
+        scrape = Scrape(pool.metrics_url)
+    assert scrape.total("clserve_programs_total", source="compiled") > 0
     np.testing.assert_array_equal(result, never_seen.reference(batch(0)))
-    assert increase("clserve_batch_retries_total") == 0
+    assert scrape.total("clserve_batch_retries_total") == 0
 
 
 def test_a_frozen_worker_is_replaced_after_the_timeout(pool, increase):
@@ -103,14 +107,14 @@ def test_a_frozen_worker_is_replaced_after_the_timeout(pool, increase):
 
 
 def test_with_no_timeout_a_call_that_never_returns_is_ended(pool, increase, monkeypatch):
-    monkeypatch.setattr("clserve.workers.hangs.PATIENCE_SECONDS", 4)
+    monkeypatch.setattr("clserve.workers.actors.hang_detector.PATIENCE_SECONDS", 4)
     error, result = pool.map(CONV, [hanging(), batch(0)], on_error="return")
     assert isinstance(error.__cause__, TimeoutError)
     assert_right([result], batches(1))
 
 
 def test_with_no_timeout_a_slow_new_shape_and_a_late_reference_are_left_alone(pool, increase, monkeypatch, caplog):
-    monkeypatch.setattr("clserve.workers.hangs.PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("clserve.workers.actors.hang_detector.PATIENCE_SECONDS", 2)
     with held_batch() as held:
         late = pool.submit(CONV, held)
         time.sleep(6)
@@ -119,9 +123,9 @@ def test_with_no_timeout_a_slow_new_shape_and_a_late_reference_are_left_alone(po
     assert increase("clserve_worker_restarts_total") == 0
 
 
-def test_the_object_store_keeps_ops_up_to_a_size(pool, monkeypatch):
-    monkeypatch.setattr("clserve.workers.intake.OP_BYTES_KEPT", 3 << 20)
-    put, kept = Intake._put, weakref.WeakSet()
+def test_the_object_store_keeps_ops_up_to_a_size(shared_ray, monkeypatch):
+    monkeypatch.setattr("clserve.workers.submit.submitter.MAX_OP_BYTES", 3 << 20)
+    put, kept = Submitter._put, weakref.WeakSet()
 
     class Tracked:
         """Lives as long as the pool keeps the reference, and arrives in the worker as the reference."""
@@ -133,7 +137,7 @@ def test_the_object_store_keeps_ops_up_to_a_size(pool, monkeypatch):
         def __reduce__(self):
             return operator.getitem, ([self.ref], 0)
 
-    monkeypatch.setattr(Intake, "_put", lambda intake, op: Tracked(put(intake, op)))
+    monkeypatch.setattr(Submitter, "_put", lambda submitter, op: Tracked(put(submitter, op)))
     x = np.ones((1, 512, 1, 1), np.float32)
     with Pool(1, "cpu") as sweeping:
         for value in (1, 2, 3, 4, 5, 6, 1):
@@ -142,14 +146,14 @@ def test_the_object_store_keeps_ops_up_to_a_size(pool, monkeypatch):
         wait_until(lambda: gc.collect() is not None and len(kept) == 3)
 
 
-def test_with_no_worker_left_and_none_able_to_start_the_call_fails_with_the_cause(pool, monkeypatch):
-    def open_without_a_device(member, *arguments, open_member=Member.open):
-        member.seat = Seat("unplugged")
-        open_member(member, *arguments)
+def test_with_no_worker_left_and_none_able_to_start_the_call_fails_with_the_cause(shared_ray, monkeypatch):
+    def open_without_a_device(handle, *arguments, open_worker=WorkerHandle.open):
+        handle.placement = Placement("unplugged")
+        open_worker(handle, *arguments)
 
-    monkeypatch.setattr("clserve.workers.crew._STARTS_IN_A_ROW", 2)
+    monkeypatch.setattr("clserve.workers.actors.actor_pool._MAX_START_ATTEMPTS", 2)
     with Pool(1, "cpu") as doomed:
-        monkeypatch.setattr(Member, "open", open_without_a_device)
+        monkeypatch.setattr(WorkerHandle, "open", open_without_a_device)
         with pytest.raises(BatchError, match=r"could not start.*unplugged") as failure:
             doomed.map(CONV, [poison(), batch(0)])
         assert isinstance(failure.value.__cause__, DeviceError)

@@ -9,12 +9,11 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
-def gpus():
-    """How many GPUs Ray counts. A CPU pool keeps one Ray running for all the tests."""
-    with Pool(1, "cpu", address="local"):
-        if not (count := int(ray.cluster_resources().get("GPU", 0))):
-            pytest.skip("Ray does not detect this machine's GPU")
-        yield count
+def gpus(shared_ray):
+    """How many GPUs Ray counts."""
+    if not (count := int(ray.cluster_resources().get("GPU", 0))):
+        pytest.skip("Ray does not detect this machine's GPU")
+    return count
 
 
 def wait_for_free_gpus(count):

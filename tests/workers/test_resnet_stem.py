@@ -10,6 +10,8 @@ from clserve import Pool, ops
 from tests.support.hub import model_file
 from tests.support.photos import NAMES, crops, photo
 
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("shared_ray")]
+
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TENSORS = ("conv1.weight", "bn1.weight", "bn1.bias", "bn1.running_mean", "bn1.running_var")
 

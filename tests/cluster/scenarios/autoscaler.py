@@ -15,7 +15,7 @@ import ray
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
 from clserve import Pool
-from clserve.workers import scaling
+from clserve.workers.scheduling import autoscaler
 from tests.support.holding import device_slower
 from tests.support.workload import CONV, assert_right, batches, wait_until
 
@@ -81,6 +81,6 @@ with Pool((1, 2), "cpu", address=head.gcs_address) as pool:
     with steady_queue(pool):
         wait_until(lambda: len({worker.node for worker in pool.workers}) == 2, 150)
     assert_right(pool.map(CONV, inputs), inputs)
-    scaling.SHRINK_AFTER_SECONDS = 0.5
+    autoscaler.SHRINK_AFTER_SECONDS = 0.5
     wait_until(lambda: (len(pool.workers), live_nodes()) == (1, 1))
     assert_right(pool.map(CONV, inputs), inputs)

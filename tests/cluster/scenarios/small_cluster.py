@@ -15,7 +15,8 @@ import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from clserve import Pool, ops
-from clserve.workers import crew, scaling
+from clserve.workers.actors import actor_pool
+from clserve.workers.scheduling import autoscaler
 from tests.support.holding import held_batch
 from tests.support.workload import CONV, assert_right, batches, wait_until
 
@@ -54,18 +55,18 @@ def check_that_nothing_spills(pool):
 
 def check_growth_over_gpus():
     logging.getLogger("clserve").addHandler(log := BufferingHandler(1000))
-    crew._SAY_WAITING_SECONDS = 0.5
+    actor_pool._GPU_WARNING_SECONDS = 0.5
     with Pool((1, 3)) as pool:
         with held_batch() as held:
             futures = [pool.submit(CONV, held) for _ in range(16)]
             wait_until(lambda: len(pool.workers) == 2)
             given = {worker.device.name: worker.device.address for worker in pool.workers}
             assert given == {"Radeon 0": "Ray gave 0", "Radeon 1": "Ray gave 1"}
-            # The third worker is what an autoscaler would answer.
+            # The third worker stays pending, which Ray's autoscaler would see as demand.
             wait_until(lambda: waiting_actors() == 1)
             wait_until(lambda: any("GPU from Ray" in record.getMessage() for record in log.buffer))
         assert_right([future.result(60) for future in futures], batches(1) * 16)
-        scaling.SHRINK_AFTER_SECONDS = 0.5
+        autoscaler.SHRINK_AFTER_SECONDS = 0.5
         wait_until(lambda: (len(pool.workers), waiting_actors(), ray.available_resources().get("GPU")) == (1, 0, 1))
         check_that_nothing_spills(pool)
 

@@ -30,7 +30,7 @@ Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
 
 
 def run_ray(*arguments):
-    # Without these, and the file below, Ray would look for a cloud and for its makers.
+    # Without these, and the file below, Ray would probe cloud metadata and report usage.
     local_only = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",

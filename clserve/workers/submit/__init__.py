@@ -1,0 +1,1 @@
+"""What runs in the caller's thread: checking and copying a batch, and backpressure."""

@@ -1,0 +1,1 @@
+"""How ops, batches and results travel between the driver and the workers."""

@@ -1,0 +1,76 @@
+"""The messages between a pool and its workers."""
+
+import pickle
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from clserve.errors import Error
+from clserve.ops.batches import Layout
+from clserve.runtime.devices import Device
+
+FailureReason = Literal["died", "timeout", "device"]
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A live worker of a pool."""
+
+    device: Device
+    node: str  # Ray's id of the node
+    pid: int
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """What a worker is to do with a batch. Ray does not resolve the references in here."""
+
+    batch_id: int
+    fingerprint: str
+    op_ref: Any  # fetched only by a worker that does not have the op yet
+    op_bytes: int
+    layout: Layout
+    timeout: float | None
+    # The user's own reference. As an argument of the call, an error behind it would look like the worker's death.
+    batch_ref: Any = None
+
+
+@dataclass(frozen=True)
+class RunReport:
+    """A worker's reply to a `RunRequest`. The result travels separately."""
+
+    error: Exception | None = None
+    fault: FailureReason | None = None  # set when a retry might succeed
+    rows: int = 0
+    elapsed: float = 0  # in the worker, waiting included
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    programs: Mapping[str, int] = field(default_factory=dict)
+    memory_bytes: int | None = None
+
+
+class Heartbeat(NamedTuple):
+    steps: int = 0  # grows whenever a batch, or a slice of one, starts or ends on the device
+    working: bool = False  # false with no batch, and while all batches still wait for their input
+    on_device: int | None = None  # the id of the batch that is on the device
+    usual_seconds: float | None = None  # the longest that its op has taken before on the same shapes
+
+
+class OverdueBatch(NamedTuple):
+    batch_id: int
+    timeout: float
+
+
+def picklable(error: Exception) -> Exception:
+    """A copy of the error that is sure to reach the driver. An unexpected error gets the worker's traceback."""
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = Error(f"{type(error).__name__}: {error}")
+    if not isinstance(error, Error):
+        copy.add_note("In the worker:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
+    return copy
+
+
+def timeout_error(timeout: float | None) -> TimeoutError:
+    return TimeoutError(f"it ran on its device for longer than timeout={timeout} s")
