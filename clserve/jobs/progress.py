@@ -15,8 +15,8 @@ _BAR_SECONDS = 0.2
 _RATE_SECONDS = 30.0
 
 
-class _Gauge:
-    """Its rate is that of the last half minute, and starts with the first result, which waits for the compiler."""
+class _ProgressMeter:
+    """The rate covers the last half minute. It starts at the first result, so that it leaves out compiling."""
 
     def __init__(self, total: int, counts: Callable[[], tuple[int, int]]) -> None:
         self._total, self._counts = total, counts
@@ -39,42 +39,39 @@ class _Gauge:
 
 
 @contextlib.contextmanager
-def show_progress(total: int, counts: Callable[[], tuple[int, int]]) -> Iterator[Callable[[], None]]:
-    """Gives a function to call often. `counts` gives the inputs that are done, and those that have failed."""
-    gauge, console = _Gauge(total, counts), Console(stderr=True)
-    if console.is_interactive:
+def show_progress(total: int, counts: Callable[[], tuple[int, int]], enabled: bool) -> Iterator[Callable[[], None]]:
+    """Yields a function to call often. `counts` returns how many inputs are done, and how many have failed."""
+    meter, console = _ProgressMeter(total, counts), Console(stderr=True)
+    if not enabled:
+        yield lambda: None
+    elif console.is_interactive:
         columns = BarColumn(), TextColumn("{task.description}", markup=False)
         with Progress(*columns, console=console, redirect_stdout=False, transient=True) as bar:
             task = bar.add_task("", total=total)
 
             def draw() -> None:
-                settled, text = gauge.read()
-                bar.update(task, completed=settled, description=text)
+                completed, text = meter.read()
+                bar.update(task, completed=completed, description=text)
 
-            yield _every(_BAR_SECONDS, draw)
+            yield throttled(_BAR_SECONDS, draw)
     else:
-        measure = _every(_BAR_SECONDS, gauge.read)
-        write = _every(_LINE_SECONDS, lambda: _say(gauge.read()[1]))
-
-        def tick() -> None:
-            measure()
-            write()
-
-        yield tick
+        write = throttled(_LINE_SECONDS, _print_line)
+        yield throttled(_BAR_SECONDS, lambda: write(meter.read()[1]))
 
 
-def _say(line: str) -> None:
-    with contextlib.suppress(OSError):  # a log that is full or closed is no reason to stop
+def _print_line(line: str) -> None:
+    with contextlib.suppress(OSError):  # a full or closed log must not stop the job
         print(line, file=sys.stderr, flush=True)
 
 
-def _every(seconds: float, action: Callable[[], object]) -> Callable[[], None]:
+def throttled(seconds: float, action: Callable[..., object]) -> Callable[..., None]:
+    """Wraps `action` so that calls within `seconds` of the last one that ran do nothing."""
     due = 0.0
 
-    def maybe() -> None:
+    def call_if_due(*arguments: object) -> None:
         nonlocal due
         if (now := time.monotonic()) >= due:
             due = now + seconds
-            action()
+            action(*arguments)
 
-    return maybe
+    return call_if_due

@@ -1,4 +1,4 @@
-"""`run_job`: checks a job, takes its output, and does what is missing there."""
+"""`run_job`: plans a job, takes the lease on its output, and computes the results that are missing there."""
 
 import contextlib
 import errno
@@ -10,22 +10,24 @@ import numpy as np
 
 from clserve import cluster
 from clserve.errors import InputError, WriteError
-from clserve.jobs.backlog import Backlog
-from clserve.jobs.job import Job
-from clserve.jobs.model import load_model
-from clserve.jobs.output.failures import Failures
+from clserve.jobs.execution.input_queue import InputQueue
+from clserve.jobs.execution.pipeline import Job, Pipeline
+from clserve.jobs.output.failures import FailureLog
 from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.manifest import read_manifest
-from clserve.jobs.output.writing import Writer
-from clserve.jobs.places import Place, locate, reason
-from clserve.jobs.places.outages import retry
-from clserve.jobs.plan import Plan, make_plan
+from clserve.jobs.output.writer import PartWriter
+from clserve.jobs.planning.changes import ChangeDetector
+from clserve.jobs.planning.model import load_model
+from clserve.jobs.planning.plan import JobPlan, make_plan
+from clserve.jobs.planning.resuming import resume
 from clserve.jobs.progress import show_progress
-from clserve.jobs.resuming import resume
-from clserve.jobs.sources.opening import open_source
+from clserve.jobs.sources.formats import open_source
 from clserve.jobs.sources.source import Source
-from clserve.jobs.spec import JobSpec
-from clserve.jobs.summary import JobSummary, Tally
+from clserve.jobs.spec import JobSpec, pool_arguments
+from clserve.jobs.storage import StoragePath, locate, reason
+from clserve.jobs.storage.outages import retry
+from clserve.jobs.summary import JobStats, JobSummary
+from clserve.ops.interface import named_inputs
 from clserve.workers.pool import Pool
 
 logger = logging.getLogger(__name__)
@@ -48,21 +50,21 @@ def run_job(spec: JobSpec, *, progress: bool = False) -> JobSummary:
     except OSError as error:
         raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
     model = retry("read the model", partial(load_model, spec.model, spec.model_layout))
-    source = retry("read the input", partial(open_source, spec, list(model.op._inputs)))
+    source = retry("read the input", partial(open_source, spec, list(named_inputs(model.op))))
     plan = retry("read the input", partial(make_plan, spec, model, source))
     try:
-        with contextlib.ExitStack() as held:
-            lease = _take(folder)
-            held.callback(lease.release)
-            job = retry(f"read {folder}", partial(_resumed, spec, source, plan, folder, lease, progress))
+        with contextlib.ExitStack() as stack:
+            lease = _take_lease(folder)
+            stack.callback(lease.release)
+            job = retry(f"read {folder}", partial(_resume_job, spec, source, plan, lease, progress))
             _finish(spec, job, progress)
     except OSError as error:
         advice = "What it holds is safe, and the same command goes on from there"
         raise WriteError(f"cannot write to {folder}: {reason(error)}. {advice}") from error
-    return job.tally.summary(len(job.failures), time.monotonic() - started)
+    return job.stats.summary(len(job.failures), time.monotonic() - started)
 
 
-def _take(folder: Place) -> Lease:
+def _take_lease(folder: StoragePath) -> Lease:
     try:
         return Lease.take(folder)
     except OSError as error:
@@ -71,61 +73,45 @@ def _take(folder: Place) -> Lease:
         raise InputError(f"cannot write to the output {folder}: {reason(error)}. Name another folder") from error
 
 
-def _resumed(spec: JobSpec, source: Source, plan: Plan, folder: Place, lease: Lease, progress: bool) -> Job:
-    probes = source.probes(plan.sample)
-    manifest, missing = resume(
-        folder, lease, plan.manifest, source, probes, redo_changed=spec.redo_changed, progress=progress
-    )
-    failures = Failures(folder, source, missing, spec.max_failed)
+def _resume_job(spec: JobSpec, source: Source, plan: JobPlan, lease: Lease, progress: bool) -> Job:
+    changes = ChangeDetector(source, lease, plan.reader.probes, spec.redo_changed, progress)
+    manifest, missing = resume(lease, plan.manifest, source, changes)
+    failures = FailureLog(lease, source, missing, spec.max_failed)
     untried = np.setdiff1d(missing, failures.earlier, assume_unique=True)
-    return Job(
-        source,
-        probes,
-        plan,
-        manifest.columns,
-        Writer(folder, manifest.job, plan.columns, plan.pictures),
-        lease,
-        failures,
-        Backlog(untried, failures.earlier, batch_size=plan.batch_size),
-        Tally(len(source), already_done=len(source) - len(missing)),
-    )
+    writer = PartWriter(lease.output, manifest.job, plan.columns, plan.images)
+    queue = InputQueue(untried, failures.earlier, batch_size=plan.batch_size)
+    stats = JobStats(len(source), already_done=len(source) - len(missing))
+    return Job(source, plan, manifest.columns, writer, lease, failures, queue, stats)
 
 
 def _finish(spec: JobSpec, job: Job, progress: bool) -> None:
     try:
-        if job.backlog:
-            missing = job.tally.total - job.tally.already_done
-            logger.info(
-                "To do: %s of %s inputs, in batches of %d.", f"{missing:,}", f"{job.tally.total:,}", job.plan.batch_size
-            )
-            _work(spec, job, progress)
+        if job.queue:
+            counts = f"{job.stats.total - job.stats.already_done:,} of {job.stats.total:,}"
+            logger.info("To do: %s inputs, in batches of %d.", counts, job.plan.batch_size)
+            _execute(spec, job, progress)
     except BaseException:
         with contextlib.suppress(Exception):
-            job.failures.save(job.lease)
+            job.failures.save()
         raise
-    retry(f"write to {job.writer.folder}", partial(job.failures.save, job.lease))
-    if not job.tally.succeeded:
-        raise job.failures.verdict("which is all of them")
+    retry(f"write to {job.lease.output}", job.failures.save)
+    if not job.stats.succeeded:
+        raise job.failures.stop_error("which is all of them")
 
 
-def _work(spec: JobSpec, job: Job, progress: bool) -> None:
-    with contextlib.ExitStack() as held:
-        held.callback(cluster.release, cluster.acquire(spec.address, spec.start_timeout))
-        from clserve.jobs.pipeline import Pipeline  # these import Ray
-        from clserve.jobs.sites import Sites
+def _execute(spec: JobSpec, job: Job, progress: bool) -> None:
+    with contextlib.ExitStack() as stack:
+        connection = cluster.acquire(spec.address, spec.start_timeout)
+        stack.callback(cluster.release, connection)
+        from clserve.jobs.execution.scheduler import TaskScheduler  # imports Ray
 
-        sites = retry(
-            "read the input", partial(Sites, job.source.file_of(job.plan.sample), job.lease.owner, spec.readers)
-        )
-        pipeline = Pipeline(job, sites)
-        held.callback(pipeline.close)
-        pipeline.start_reading()  # while the workers start
-        pool = Pool(**spec._pool_arguments)
-        held.callback(pool.close, wait=False)
+        sample = job.source.file_of(job.plan.sample)
+        scheduler = retry("read the input", partial(TaskScheduler, connection, sample, job.lease.owner, spec.readers))
+        pipeline = stack.enter_context(contextlib.closing(Pipeline(job, scheduler)))
+        pipeline.start_reads()  # while the workers start
+        pool = Pool(**pool_arguments(spec))
+        stack.callback(pool.close, wait=False)
         if pool.metrics_url:
             logger.info("Metrics: %s", pool.metrics_url)
-
-        def counts() -> tuple[int, int]:
-            return job.tally.succeeded, len(job.failures)
-
-        pipeline.run(pool, held.enter_context(show_progress(job.tally.total, counts)) if progress else lambda: None)
+        with show_progress(job.stats.total, lambda: (job.stats.succeeded, len(job.failures)), progress) as tick:
+            pipeline.run(pool, tick)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, InstanceOf, PlainValidator, field_validator, model_validator
 
 from clserve.errors import SpecError
-from clserve.jobs.places import is_uri
+from clserve.jobs.storage import is_uri
 from clserve.kernels.target import Precision
 from clserve.ops import Normalize, Op
 from clserve.ops.frozen import Frozen
@@ -119,8 +119,8 @@ class JobSpec(Frozen):
         with at(file):
             fields = _read_fields(file)
             fields.check_keys(cls.model_fields)
-            anchored = {name: _anchored(fields[name], name, file.parent) for name in _PATHS if name in fields}
-            return validated(cls, {**fields, **anchored, **changes})
+            resolved = {name: _resolved(fields[name], name, file.parent) for name in _PATHS if name in fields}
+            return validated(cls, {**fields, **resolved, **changes})
 
     @field_validator("mean")
     @classmethod
@@ -131,7 +131,7 @@ class JobSpec(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        Settings(**self._pool_arguments)
+        Settings(**pool_arguments(self))
         validated(Normalize, {"mean": self.mean or 0, "std": self.std or 1})
         if self.labels is not None and self.top_k is None:
             raise ValueError("labels name the classes of top_k, which is not given")
@@ -141,9 +141,9 @@ class JobSpec(Frozen):
             raise ValueError(f"image_range is the value of black and then that of white, got {self.image_range}")
         return self
 
-    @property
-    def _pool_arguments(self) -> dict[str, Any]:
-        return {"max_retries": 2} | {name: value for name, value in self if name in Settings.__dataclass_fields__}
+
+def pool_arguments(spec: JobSpec) -> dict[str, Any]:
+    return {"max_retries": 2} | {name: value for name, value in spec if name in Settings.__dataclass_fields__}
 
 
 def _read_fields(file: Path) -> Entries:
@@ -156,14 +156,14 @@ def _read_fields(file: Path) -> Entries:
     if isinstance(version := fields.get("version"), int) and version > VERSION:
         raise SpecError(f"it has format version {version}, and this clserve reads up to {VERSION}. Upgrade clserve")
     # A key may be spelt as its flag is.
-    spelt = Entries((key.replace("-", "_"), value) for key, value in fields.items())
-    spelt.repeated += fields.repeated
-    return spelt
+    normalized = Entries((key.replace("-", "_"), value) for key, value in fields.items())
+    normalized.repeated += fields.repeated
+    return normalized
 
 
-def _anchored(value: object, field: str, folder: Path) -> object:
+def _resolved(value: object, field: str, folder: Path) -> object:
     if field == "input" and isinstance(value, list):
-        return [_anchored(item, "item", folder.absolute()) for item in value]
+        return [_resolved(item, "item", folder.absolute()) for item in value]
     if not isinstance(value, str) or not value or is_uri(value) or value.startswith("~/"):
         return value
     return str(folder / value)

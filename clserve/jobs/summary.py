@@ -1,4 +1,4 @@
-"""How a job is going, and how it went."""
+"""A job's counters while it runs, and its summary when it ends."""
 
 import time
 from collections import Counter
@@ -20,25 +20,26 @@ class JobSummary:
 
 
 @dataclass
-class Tally:
+class JobStats:
     total: int
     already_done: int
     computed: int = 0
     written: int = 0
-    seconds: Any = field(default_factory=Counter)  # that the tasks spent reading, decoding and writing
+    task_seconds: Any = field(default_factory=Counter)  # spent reading, decoding and writing
     running_seconds: float = 0
-    _device_seconds: float = 0  # during which batches waited for a worker
-    _last_lap: float | None = None
+    _device_seconds: float = 0  # in which batches waited for a worker
+    _last_wait: float | None = None
 
     @property
     def succeeded(self) -> int:
         return self.already_done + self.computed
 
-    def lap(self, waited_for_device: bool) -> None:
+    def record_wait(self, device_bound: bool) -> None:
+        """Counts the time since the last call."""
         now = time.monotonic()
-        lap, self._last_lap = now - (self._last_lap or now), now
-        self.running_seconds += lap
-        self._device_seconds += lap * waited_for_device
+        elapsed, self._last_wait = now - (self._last_wait or now), now
+        self.running_seconds += elapsed
+        self._device_seconds += elapsed * device_bound
 
     def summary(self, failed: int, seconds: float) -> JobSummary:
         rate = self.written / self.running_seconds if self.running_seconds else 0.0
@@ -47,5 +48,5 @@ class Tally:
     def _slowest_stage(self) -> str | None:
         if not self.written:
             return None
-        # The other three share their processes, so the one that takes the most of them holds up the rest.
-        return "device" if 2 * self._device_seconds > self.running_seconds else str(self.seconds.most_common(1)[0][0])
+        busiest = self.task_seconds.most_common(1)[0][0]  # these stages share processes, so the busiest limits the rest
+        return "device" if 2 * self._device_seconds > self.running_seconds else str(busiest)

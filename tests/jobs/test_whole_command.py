@@ -1,11 +1,13 @@
 """`clserve run` as a process of its own, with a private Ray."""
 
+import contextlib
 import json
 import random
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -25,12 +27,13 @@ from tests.support.workload import wait_until
 pytestmark = pytest.mark.full
 
 # With a part for every few batches, a kill is likely to land on one that is being written or committed.
-HASTY = "import clserve.jobs.outbox as o, clserve.cli.main as m; o._PART_ROWS = 8; m.app()"
+SMALL_PARTS = Path(__file__).parent / "scenarios/small_parts.py"
 
 
-def start(folder, output):
+def start(folder, output, reads=10**6):
     arguments = ["conv.yaml", "in", output, "--batch-size", "2", "--device", "cpu", "--address", "local", "--json"]
-    return subprocess.Popen([sys.executable, "-c", HASTY, "run", *arguments], cwd=folder, stdout=-1, stderr=-1)
+    command = [sys.executable, SMALL_PARTS, str(reads), "run", *arguments]
+    return subprocess.Popen(command, cwd=folder, stdout=-1, stderr=-1)
 
 
 def parts(folder):
@@ -47,14 +50,14 @@ def test_a_job_killed_at_random_moments_ends_as_an_uninterrupted_one_does(tmp_pa
     assert_results(whole, {name: CONV.reference(x[None] / 255)[0] for name, x in chw(images).items()}, 1e-5)
 
     for moment in ("starting", "driver alone", "whole machine", "warned"):
-        with start(tmp_path, "out") as job:
+        with start(tmp_path, "out", reads=70) as job:
             goal = 0 if moment == "starting" else len(parts(out)) + chance.randint(1, 8)
             wait_until(lambda job=job, goal=goal: job.poll() is not None or (out.exists() and len(parts(out)) >= goal))
             others = psutil.Process(job.pid).children(recursive=True) if moment == "whole machine" else []
-            time.sleep(chance.uniform(0, 0.02))
+            time.sleep(chance.uniform(0, 0.02))  # only varies where the signal lands
             job.send_signal(signal.SIGTERM if moment == "warned" else signal.SIGKILL)
             for process in others[1:]:  # the first is spared, to clear away Ray's folder
-                if process.is_running():
+                with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             said = job.communicate()[1].decode()
         assert job.returncode == (1 if moment == "warned" else -signal.SIGKILL), said

@@ -1,4 +1,4 @@
-"""`_job.json`, which makes a folder a job's output and says what its results mean."""
+"""`_job.json`, which marks a folder as a job's output and records the job's settings."""
 
 import hashlib
 import json
@@ -7,23 +7,22 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from clserve.errors import InputError
-from clserve.jobs.output import MANIFEST, RUNS
-from clserve.jobs.output.columns import Signature
-from clserve.jobs.output.lease import RUN_PREFIX
-from clserve.jobs.places import Place
-from clserve.jobs.places.place import is_hidden
+from clserve.jobs.output.lease import RUN_PREFIX, RUNS
+from clserve.jobs.storage import MANIFEST, StoragePath
+from clserve.jobs.storage.path import is_hidden
+from clserve.jobs.transforms.columns import OutputSchema
 
 FORMAT = "clserve job output"
 VERSION = 1
-_LITTER = (".DS_Store", ".keep", ".gitkeep")
+_IGNORED = (".DS_Store", ".keep", ".gitkeep")
 
 
 class Manifest(BaseModel):
     format: str = FORMAT
     version: int = VERSION
     input: str
-    settings: dict[str, Any]  # all that the results depend on, but for the inputs. What is not set is left out.
-    columns: Signature
+    settings: dict[str, Any]  # what the results depend on, besides the inputs. Defaults are left out.
+    columns: OutputSchema
 
     @property
     def job(self) -> str:
@@ -33,16 +32,16 @@ class Manifest(BaseModel):
         return f"{json.dumps(self.model_dump(), indent=2)}\n".encode()
 
     def differences(self, later: "Manifest") -> list[str]:
-        def said(name: str, before: object, now: object) -> str:
+        def describe(name: str, before: object, now: object) -> str:
             if name in ("model", "labels"):
                 return f"the {name} {'is' if name == 'model' else 'are'} not the same"
             return f"{name} was {'not set' if before is None else before}, and is {'not set' if now is None else now}"
 
         pairs = {name: (self.settings.get(name), later.settings.get(name)) for name in self.settings | later.settings}
-        return [said(name, before, now) for name, (before, now) in pairs.items() if before != now]
+        return [describe(name, before, now) for name, (before, now) in pairs.items() if before != now]
 
 
-def read_manifest(folder: Place) -> Manifest | None:
+def read_manifest(folder: StoragePath) -> Manifest | None:
     """None if the folder is free to become an output. Raises `InputError` if it is something else."""
     if folder.kind() == "file":
         raise InputError(f"the output {folder} is a file. Name a folder")
@@ -52,14 +51,14 @@ def read_manifest(folder: Place) -> Manifest | None:
     if all(name.startswith(RUN_PREFIX) for name in (folder / RUNS).names()):
         names = [name for name in names if name != RUNS]
     # A hidden folder, such as `.git`, shows that this one is in use.
-    if others := [name for name in names if name not in _LITTER and (name.startswith(".") or not is_hidden(name))]:
+    if others := [name for name in names if name not in _IGNORED and (name.startswith(".") or not is_hidden(name))]:
         raise InputError(
             f"the output {folder} is not a job's output, and is not empty: it holds {min(others)!r}. Name a new folder"
         )
     return None
 
 
-def _parse(file: Place) -> Manifest:
+def _parse(file: StoragePath) -> Manifest:
     refusal = InputError(f"{file} is damaged, or is not a clserve job's. Name a new folder as the output")
     try:
         fields = json.loads(file.read())

@@ -1,4 +1,4 @@
-"""The Parquet files of the output. Each says in its footer what its rows were computed from."""
+"""The output's Parquet files. Each footer has a ledger: the stat hash and checksum of each row's input."""
 
 import base64
 import io
@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clserve.jobs.arrow import numbers
-from clserve.jobs.footers import column_chunks
-from clserve.jobs.places import Place
+from clserve.jobs.storage import StoragePath
+from clserve.jobs.storage.arrow import numbers
+from clserve.jobs.storage.footers import column_chunks
 
-LEDGER = np.dtype([("stamp", "<u8"), ("checksum", "<u4")])  # an entry for each row
+LEDGER = np.dtype([("stat_hash", "<u8"), ("checksum", "<u4")])
 _JOB_KEY, _LEDGER_KEY, _FOOTER_KEY = b"clserve.job", b"clserve.ledger", b"clserve.footer"
-_BLANK_CHECKSUM = b"crc32:--------"  # what the footer holds in place of its checksum while that is worked out
+_BLANK_CHECKSUM = b"crc32:--------"  # stands in the footer while its checksum is computed
 _TAIL = 8  # bytes after the footer: its length, and "PAR1"
 
 
-class Contents(NamedTuple):
+class PartIndex(NamedTuple):
     job: str | None  # None for a file that no job wrote
     ids: pa.ChunkedArray
     ledger: np.ndarray
@@ -27,7 +27,7 @@ class Contents(NamedTuple):
 
 def encode_part(table: pa.Table, job: str, ledger: np.ndarray) -> memoryview:
     sink = pa.BufferOutputStream()
-    # Dictionaries and statistics of a model's numbers cost time, and save nothing.
+    # For a model's outputs, dictionaries and statistics cost time, and save nothing.
     options = {"use_dictionary": False, "write_statistics": ["id"], "write_page_checksum": True}
     with pq.ParquetWriter(sink, table.schema, **options) as writer:
         writer.write_table(table)
@@ -44,12 +44,12 @@ def _footer_checksum(footer: bytes | bytearray) -> bytes:
     return b"crc32:%08x" % zlib.crc32(footer)
 
 
-def read_contents(part: Place) -> Contents:
+def read_index(part: StoragePath) -> PartIndex:
     """Reads the ids and the footer, and none of the results."""
     with part.open() as opened, pq.ParquetFile(opened, page_checksum_verification=True) as parquet:
         notes = parquet.metadata.metadata or {}
         if _JOB_KEY not in notes and _LEDGER_KEY not in notes:
-            return Contents(None, None, np.empty(0, LEDGER))
+            return PartIndex(None, None, np.empty(0, LEDGER))
         if written := notes.get(_FOOTER_KEY):  # the first release wrote none
             opened.seek(-_TAIL - parquet.metadata.serialized_size, io.SEEK_END)
             if _footer_checksum(opened.read()[:-_TAIL].replace(written, _BLANK_CHECKSUM)) != written:
@@ -64,12 +64,12 @@ def read_contents(part: Place) -> Contents:
         ids = parquet.read(["id"], use_threads=False).column(0)
         if not len(ids) == len(ledger) == parquet.metadata.num_rows or ids.null_count:
             raise ValueError("its ids do not match its ledger")
-        return Contents(notes[_JOB_KEY].decode(), ids, ledger)
+        return PartIndex(notes[_JOB_KEY].decode(), ids, ledger)
 
 
-def encode_rows_of(part: Place, keep: np.ndarray) -> memoryview:
+def encode_rows_of(part: StoragePath, keep: np.ndarray) -> memoryview:
     """The part with only the rows for which `keep` is true."""
-    job, _, ledger = read_contents(part)
+    job, _, ledger = read_index(part)
     assert job is not None
     with part.open() as opened, pq.ParquetFile(opened, page_checksum_verification=True) as parquet:
         table = parquet.read().filter(numbers(keep))

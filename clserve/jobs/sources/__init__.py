@@ -1,1 +1,1 @@
-"""The kinds of input. Readers import these modules too, so this one imports none of them."""
+"""Input formats, which give a record for each input. Read tasks import these modules, so this one imports none."""

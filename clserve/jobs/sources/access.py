@@ -7,20 +7,21 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 from clserve.errors import InputError
-from clserve.jobs.places import Place, reason
-from clserve.jobs.places.outages import Outage, is_storage_error, is_transient
+from clserve.jobs.storage import StoragePath, reason
+from clserve.jobs.storage.outages import Outage, is_storage_error, is_transient
 
 T = TypeVar("T")
 
 
 class AccessError(InputError):
-    """The storage would not give an input's file, so nothing is known of its content."""
+    """The storage refused an input's file, so nothing is known of its content."""
 
-    file: Place
+    file: StoragePath
+    is_confirmed = False  # as this file's own fault
 
 
-def read_failure(file: Place, error: BaseException, prefix: str = "cannot be read") -> InputError:
-    """What takes the place of an input. Raises `Outage` if the error may pass."""
+def read_failure(file: StoragePath, error: BaseException, prefix: str = "cannot be read") -> InputError:
+    """The error to yield in place of a record. Raises `Outage` if the cause is transient."""
     if is_transient(error):
         raise Outage(f"{file}: {reason(error)}") from error
     if not is_storage_error(error):
@@ -30,29 +31,30 @@ def read_failure(file: Place, error: BaseException, prefix: str = "cannot be rea
     return failure
 
 
-def guarded(read: Callable[[], Generator[T, None, None]], probes: Sequence[Place]) -> Generator[T, None, None]:
-    """Raises `Outage` in place of an `AccessError`, unless one of `probes` can be read and its own file still cannot.
+def detect_outages(
+    read: Callable[[], Generator[T, None, None]], probes: Sequence[StoragePath]
+) -> Generator[T, None, None]:
+    """Raises `Outage` in place of an `AccessError`, unless a probe is readable and the file still is not.
 
     Expired credentials and a lost mount give the same errors as a file that is forbidden or missing.
     """
-    confirmed = None
     with contextlib.closing(read()) as items:
         for item in items:
-            if isinstance(item, AccessError) and item is not confirmed:
+            if isinstance(item, AccessError) and not item.is_confirmed:
                 if not any(map(_is_readable, probes)):
                     raise Outage(f"{item.file} {item}. Nor can other inputs, so check the credentials or the mount")
                 if _is_readable(item.file):
                     raise Outage(f"{item.file} {item}")
-                confirmed = item
+                item.is_confirmed = True
             yield item
 
 
-def _is_readable(file: Place) -> bool:
+def _is_readable(file: StoragePath) -> bool:
     try:
         with file.open() as opened:
             opened.read(1)
     except (OSError, ValueError) as error:
-        read_failure(file, error)
+        read_failure(file, error)  # raises for an outage
         return False
     return True
 
@@ -60,26 +62,26 @@ def _is_readable(file: Place) -> bool:
 class TableFile(NamedTuple):
     """A file of many rows, as it was when the job began."""
 
-    place: Place
-    stamp: int
+    path: StoragePath
+    stat_hash: int
     fingerprint: int | None
 
     @classmethod
-    def of(cls, place: Place, stamp: int) -> Self:
-        return cls(place, stamp, place.fingerprint())
+    def of(cls, path: StoragePath, stat_hash: int) -> Self:
+        return cls(path, stat_hash, path.fingerprint())
 
     def check_unchanged(self) -> None:
         """Rows are found by position, so those of a rewritten table would get the wrong ids."""
-        if (stamp := self.place.stamp()) == self.stamp:
+        if (stat_hash := self.path.stat_hash()) == self.stat_hash:
             return
-        message = f"{self.place.name!r} changed or went away while the job ran"
-        if not stamp:
+        message = f"{self.path.name!r} changed or went away while the job ran"
+        if not stat_hash:
             raise FileNotFoundError(errno.ENOENT, message)
-        if self.fingerprint is None or _fingerprint(self.place, stamp) != self.fingerprint:
+        if self.fingerprint is None or _fingerprint(self.path, stat_hash) != self.fingerprint:
             raise InputError(message)
 
 
 @functools.lru_cache(64)
-def _fingerprint(place: Place, stamp: int) -> int | None:
-    """Taken once for each stamp."""
-    return place.fingerprint()
+def _fingerprint(path: StoragePath, stat_hash: int) -> int | None:
+    """`stat_hash` is only part of the cache's key."""
+    return path.fingerprint()

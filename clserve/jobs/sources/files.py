@@ -1,49 +1,48 @@
-"""Inputs that are a file each."""
+"""Inputs that are one file each: images, or .npy files."""
 
 import functools
 import os
 from collections import deque
-from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from clserve.jobs.places import Place
 from clserve.jobs.sources.access import read_failure
-from clserve.jobs.sources.source import Portion, Source
+from clserve.jobs.sources.source import FileListing, InputFormat, ReadTask, Records, Source
+from clserve.jobs.storage import StoragePath
 
-if TYPE_CHECKING:
-    from clserve.jobs.sources.listing import Listing
+_IMAGE_SUFFIXES = ".bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp .avif"
 
 
 @dataclass(frozen=True, eq=False)
-class Files(Source):
-    folder: Place
-    odd_names: dict[str, str]  # by id, the names that are not UTF-8
+class FileSource(Source):
+    folder: StoragePath
+    raw_names: dict[str, str]  # by id, the names that are not UTF-8
 
-    def portion(self, inputs: np.ndarray) -> Portion:
+    file_per_input = True
+
+    def read_task(self, inputs: np.ndarray) -> ReadTask:
         return functools.partial(_read_files, self.folder, self._names(inputs))
 
-    def file_of(self, number: int) -> Place:
-        return self.folder / self._names(np.array([number]))[0]
+    def file_of(self, index: int) -> StoragePath:
+        return self.folder / self._names(np.array([index]))[0]
 
     def _names(self, inputs: np.ndarray) -> list[str]:
-        return [self.odd_names.get(name, name) for name in self.ids_of(inputs).to_pylist()]
+        return [self.raw_names.get(name, name) for name in self.ids_of(inputs).to_pylist()]
 
 
-def open_files(listing: "Listing") -> Files:
-    from clserve.jobs.arrow import texts
+def open_files(listing: FileListing, *_: object) -> FileSource:
+    from clserve.jobs.storage.arrow import texts
 
-    names = sorted(listing.stamps)
-    return Files(
-        holds="images" if listing.kind == "image" else "arrays",
+    names = sorted(listing.stat_hashes)
+    return FileSource(
+        holds="images" if listing.format is IMAGES else "arrays",
         origin=listing.origin,
         ids=texts(map(_id, names)),
-        stamps=np.fromiter((listing.stamps[name] for name in names), np.uint64, len(names)),
+        stat_hashes=np.fromiter((listing.stat_hashes[name] for name in names), np.uint64, len(names)),
         folder=listing.folder,
-        odd_names={_id(name): name for name in names if _id(name) != name},
+        raw_names={_id(name): name for name in names if _id(name) != name},
     )
 
 
@@ -51,7 +50,7 @@ def _id(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _read_files(folder: Place, names: list[str]) -> Generator[bytes | Exception, None, None]:
+def _read_files(folder: StoragePath, names: list[str]) -> Records:
     if folder.threads == 1:
         yield from (_read(folder / name) for name in names)
         return
@@ -63,8 +62,11 @@ def _read_files(folder: Place, names: list[str]) -> Generator[bytes | Exception,
         yield from (read.result() for read in ahead)
 
 
-def _read(file: Place) -> bytes | Exception:
+def _read(file: StoragePath) -> bytes | Exception:
     try:
         return file.read()
     except (OSError, ValueError, MemoryError) as error:
         return read_failure(file, error)
+
+
+IMAGES = InputFormat("image", "an image", "images", _IMAGE_SUFFIXES.split(), open_files)

@@ -10,63 +10,100 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
 
 from clserve.errors import InputError
-from clserve.jobs.output import MANIFEST
-from clserve.jobs.places import LocalPlace, Place, is_uri, locate
-from clserve.jobs.places.outages import map_with_retries
+from clserve.jobs.sources.source import FileListing, InputFormat
+from clserve.jobs.storage import MANIFEST, LocalPath, StoragePath, is_uri, locate
+from clserve.jobs.storage.outages import map_with_retries
 
 logger = logging.getLogger(__name__)
 
-Kind = Literal["image", "npy", "parquet"]
-
-_IMAGES = "bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp avif"
-_KINDS: dict[str, Kind] = {".npy": "npy", ".parquet": "parquet", ".pq": "parquet"}
-_KINDS |= {f".{suffix}": "image" for suffix in _IMAGES.split()}
-_LISTS = (".txt", ".lst", ".list")
-_EXPECTED = "images, .npy files or Parquet files"
+_LIST_SUFFIXES = (".txt", ".lst", ".list")
 _WILDCARD = re.compile(r"[*?[]")
-_STAMPS_AT_ONCE = 4096  # on a disk, where a thread's turn for each would take longer than it does
+_LOCAL_STATS_PER_CALL = 4096  # on a disk, handing each to a thread would take longer than the stat itself
 
 
-class Listing(NamedTuple):
-    kind: Kind
-    origin: str
-    folder: Place
-    stamps: dict[str, int]  # by each file's path from the folder
-    alone: bool = False  # INPUT is the name of this one file
+class FileLister:
+    def __init__(self, formats: Sequence[InputFormat]) -> None:
+        self._formats = formats
+        self._by_suffix = {suffix: each for each in formats for suffix in each.suffixes}
+
+    def list_files(self, given: str | tuple[str, ...]) -> FileListing:
+        if not isinstance(given, str):
+            # The origin is the paths' common folder, so that resuming notices the same files under other ids.
+            start = "".join(os.path.commonprefix(given).rpartition("/")[:2])  # noqa: RUF071  (cut at a slash)
+            return self._from_list(given, f"a list of files in {start or 'the working folder'}", [locate(".")])
+        path = locate(given)
+        match path.kind():
+            case "folder":
+                return self._from_folder(path, str(path), dict(path.walk(math.inf)))
+            case "file" if _suffix(path.name) in _LIST_SUFFIXES:
+                return self._from_list(_lines(path), str(path), [path.parent, locate(".")])
+            case "file" if found := self._by_suffix.get(_suffix(path.name)):
+                return FileListing(found, str(path.parent), path.parent, {path.name: path.stat_hash()}, path)
+            case "file":
+                expected = ", ".join(each.singular for each in self._formats)
+                raise InputError(f"the input {path} is not {expected} or a .txt list of files")
+        folder, files = _glob(path)
+        return self._from_folder(folder, str(path), files)
+
+    def _from_folder(self, folder: StoragePath, title: str, files: dict[str, int]) -> FileListing:
+        """Keeps the files of the commonest format. It skips jobs' outputs, unless `folder` itself is one."""
+        outputs = tuple(name.removesuffix(MANIFEST) or "_" for name in files if _is_manifest(name))
+        files = {name: stat for name, stat in files.items() if not name.startswith(outputs)} if outputs else files
+        chosen = self._commonest_format(files)
+        suffixes = chosen.suffixes if chosen else ()
+        others = Counter(suffix or "without an extension" for suffix in map(_suffix, files) if suffix not in suffixes)
+        named = ", ".join(f"{count:,} {suffix!a}" for suffix, count in others.most_common(5)).replace("'", "")
+        if chosen is None:
+            expected = " or ".join(", ".join(each.plural for each in self._formats).rsplit(", ", 1))
+            raise InputError(f"the input {title} has no {expected}" + f", only other files: {named}" * bool(others))
+        if others:
+            logger.warning("Leaving out the files in %s that are not %s files: %s.", title, chosen.name, named)
+            files = {name: stat for name, stat in files.items() if _suffix(name) in suffixes}
+        if chosen.has_columns:  # as for Arrow and Spark, `_temporary/` and the like are not part of a table
+            files = {name: stat for name, stat in files.items() if "/_" not in f"/{name}"} or files
+        return FileListing(chosen, str(folder), folder, files)
+
+    def _from_list(self, entries: Sequence[str], title: str, folders: Sequence[StoragePath]) -> FileListing:
+        """Each entry is an input, whatever its extension, and is its own id. `folders` are where it may start."""
+        names = list(dict.fromkeys(entries))
+        if not names:
+            raise InputError(f"the list {title} names no file")
+        if "\0" in names[0]:
+            raise InputError(f"{title} is not a list of paths, with one on each line")
+        if len(names) < len(entries):
+            logger.warning("%s repeats %d of its files. Each is run once.", title, len(entries) - len(names))
+        if uris := [name for name in names if is_uri(name)]:
+            if len(uris) < len(names) or not all(name.startswith("s3://") for name in names):
+                raise InputError(f"{title} must name only local paths, or only s3:// ones. It has {uris[0]!r}")
+            folders = [locate(names[0]) if isinstance(folders[0], LocalPath) else folders[0]]
+        folder = next((each for each in folders if any((each / name).stat_hash() for name in names[:20])), folders[0])
+        files = _stat_all(folder, names)
+        if not any(stat and (folder / name).kind() == "file" for name, stat in files.items()):
+            if (first := folder / names[0]).kind():  # raises if access is denied
+                raise InputError(f"the input lists folders, such as {first}. Name one folder, or a quoted glob with **")
+            raise InputError(f"the input lists no file that exists. The first would be {first}")
+        return FileListing(self._commonest_format(names) or self._formats[0], title, folder, files)
+
+    def _commonest_format(self, names: Iterable[str]) -> InputFormat | None:
+        counts = Counter(map(_suffix, names))
+        commonest = max(self._formats, key=lambda each: sum(counts[suffix] for suffix in each.suffixes))
+        return commonest if counts.keys() & commonest.suffixes else None
 
 
-def list_files(given: str | tuple[str, ...]) -> Listing:
-    if not isinstance(given, str):
-        # Such a list has no place of its own. Ids that are spelt from another one are not those of earlier results.
-        start = "".join(os.path.commonprefix(given).rpartition("/")[:2])  # noqa: RUF071  (cut at a slash)
-        return _listed(given, f"a list of files in {start or 'the working folder'}", [locate(".")])
-    place = locate(given)
-    match place.kind():
-        case "folder":
-            return _found(place, str(place), dict(place.walk(math.inf)))
-        case "file" if _suffix(place.name) in _LISTS:
-            return _listed(_lines(place), str(place), [place.parent, locate(".")])
-        case "file" if kind := _KINDS.get(_suffix(place.name)):
-            return Listing(kind, str(place.parent), place.parent, {place.name: place.stamp()}, alone=True)
-        case "file":
-            raise InputError(f"the input {place} is not an image, a .npy file, a .parquet file or a .txt list of files")
-    return _matched(place)
-
-
-def _matched(pattern: Place) -> Listing:
+def _glob(pattern: StoragePath) -> tuple[StoragePath, dict[str, int]]:
+    """The folder above the first wildcard, and the matches in it, with any jobs' manifests."""
     folder, parts = pattern, list[str]()
     while _WILDCARD.search(folder.path) and "/" in folder.path and not folder.kind():
         folder, parts = folder.parent, [folder.name, *parts]
     if not parts or not _WILDCARD.search(parts[0]) or folder.kind() != "folder":
         raise InputError(f"the input {pattern} does not exist")
-    files = dict(folder.walk(math.inf if "**" in parts else len(parts)))
-    wanted = {name: stamp for name, stamp in files.items() if _matches(name.split("/"), parts) or _is_manifest(name)}
-    if all(map(_is_manifest, wanted)) and "**" not in parts:
+    files = folder.walk(math.inf if "**" in parts else len(parts))
+    matches = {name: stat for name, stat in files if _matches(name.split("/"), parts) or _is_manifest(name)}
+    if all(map(_is_manifest, matches)) and "**" not in parts:
         raise InputError(f"the input {pattern} matches no file. A * stays within one folder, and ** goes to any depth")
-    return _found(folder, str(pattern), wanted)
+    return folder, matches
 
 
 def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
@@ -81,34 +118,11 @@ def _is_manifest(name: str) -> bool:
     return name == MANIFEST or name.endswith(f"/{MANIFEST}")
 
 
-def _found(folder: Place, title: str, files: dict[str, int]) -> Listing:
-    """Those of the commonest kind. A job's output is input only when it is itself what was named."""
-    outputs = tuple(name.removesuffix(MANIFEST) for name in files if _is_manifest(name))
-    own = tuple(output or "_" for output in outputs)
-    files = {name: stamp for name, stamp in files.items() if not name.startswith(own)} if own else files
-    kind = _commonest_kind(files)
-    others = Counter(_suffix(name) or "without an extension" for name in files if _KINDS.get(_suffix(name), "") != kind)
-    named = ", ".join(f"{count:,} {suffix!a}" for suffix, count in others.most_common(5)).replace("'", "")
-    if kind is None:
-        raise InputError(f"the input {title} has no {_EXPECTED}" + f", only other files: {named}" * bool(others))
-    if others:
-        logger.warning("Leaving out the files in %s that are not %s files: %s.", title, kind, named)
-        files = {name: stamp for name, stamp in files.items() if _KINDS.get(_suffix(name)) == kind}
-    if kind == "parquet":  # as for Arrow and Spark, `_temporary/` and the like are no part of a table
-        files = {name: stamp for name, stamp in files.items() if "/_" not in f"/{name}"} or files
-    return Listing(kind, str(folder), folder, files)
-
-
-def _commonest_kind(names: Iterable[str]) -> Kind | None:
-    counts = Counter(kind for name in names if (kind := _KINDS.get(_suffix(name))))
-    return max(sorted(counts), key=counts.__getitem__, default=None)
-
-
 def _suffix(name: str) -> str:
     return posixpath.splitext(name)[1].lower()
 
 
-def _lines(file: Place) -> list[str]:
+def _lines(file: StoragePath) -> list[str]:
     content = file.read()
     text = content.decode(json.detect_encoding(content), "surrogateescape")
     lines = (line.strip() for line in re.split(r"[\r\n]", text))
@@ -116,32 +130,10 @@ def _lines(file: Place) -> list[str]:
     return [line[1:-1] if re.fullmatch('".+"', line) else line for line in lines if line]
 
 
-def _listed(entries: Sequence[str], title: str, folders: Sequence[Place]) -> Listing:
-    """Each entry is an input, whatever its extension, and is its own id."""
-    names = list(dict.fromkeys(entries))
-    if not names:
-        raise InputError(f"the list {title} names no file")
-    if "\0" in names[0]:
-        raise InputError(f"{title} is not a list of paths, with one on each line")
-    if len(names) < len(entries):
-        logger.warning("%s repeats %d of its files. Each is run once.", title, len(entries) - len(names))
-    if in_store := [name for name in names if is_uri(name)]:
-        if len(in_store) < len(names) or not all(name.startswith("s3://") for name in names):
-            raise InputError(f"{title} must name only local paths, or only s3:// ones. It has {in_store[0]!r}")
-        folders = [locate(names[0]) if isinstance(folders[0], LocalPlace) else folders[0]]
-    folder = next((folder for folder in folders if any((folder / name).stamp() for name in names[:20])), folders[0])
-    stamps = _stamps(folder, names)
-    if not any(stamp and (folder / name).kind() == "file" for name, stamp in stamps.items()):
-        if (first := folder / names[0]).kind():  # which raises if it is forbidden
-            raise InputError(f"the input lists folders, such as {first}. Name one folder, or a quoted glob with **")
-        raise InputError(f"the input lists no file that exists. The first would be {first}")
-    return Listing(_commonest_kind(names) or "image", title, folder, stamps)
+def _stat_all(folder: StoragePath, names: list[str]) -> dict[str, int]:
+    def stat_from(start: int) -> list[int]:
+        return [(folder / name).stat_hash() for name in names[start : start + step]]
 
-
-def _stamps(folder: Place, names: list[str]) -> dict[str, int]:
-    def stamps_from(start: int) -> list[int]:
-        return [(folder / name).stamp() for name in names[start : start + step]]
-
-    step = _STAMPS_AT_ONCE if folder.threads == 1 else 1
-    stamps = map_with_retries("list the input", stamps_from, range(0, len(names), step), folder.threads)
-    return dict(zip(names, itertools.chain.from_iterable(stamps), strict=True))
+    step = _LOCAL_STATS_PER_CALL if folder.threads == 1 else 1
+    stat_hashes = map_with_retries("list the input", stat_from, range(0, len(names), step), folder.threads)
+    return dict(zip(names, itertools.chain.from_iterable(stat_hashes), strict=True))

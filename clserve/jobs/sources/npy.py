@@ -1,9 +1,8 @@
-"""Inputs that are the rows of one .npy file."""
+""".npy inputs: the rows of one file, or a file each."""
 
 import functools
 import io
 import math
-from collections.abc import Generator
 from dataclasses import dataclass
 from tokenize import TokenError
 from typing import BinaryIO, NamedTuple
@@ -11,14 +10,15 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from clserve.errors import InputError
-from clserve.jobs.places import LocalPlace, Place, reason
 from clserve.jobs.sources.access import TableFile, read_failure
-from clserve.jobs.sources.source import Portion, Source, consecutive
+from clserve.jobs.sources.files import open_files
+from clserve.jobs.sources.source import FileListing, InputFormat, ReadTask, Records, Source, consecutive
+from clserve.jobs.storage import LocalPath, StoragePath, reason
 
-_CHUNK_BYTES = 4 << 20
+_BYTES_PER_THREAD = 4 << 20
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran: bool
     dtype: np.dtype
@@ -29,12 +29,12 @@ class Header(NamedTuple):
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
-def read_header(file: BinaryIO) -> Header:
-    """Leaves no doubt that the numbers are all there. Nothing is ever unpickled."""
+def read_header(file: BinaryIO) -> NpyHeader:
+    """Also checks that the file is complete. Nothing is ever unpickled."""
     try:
         major, _ = np.lib.format.read_magic(file)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        header = Header(*read(file), file.tell())
+        header = NpyHeader(*read(file), file.tell())
     except (ValueError, TokenError, SyntaxError) as error:
         raise InputError(f"not a .npy file: {reason(error)}") from error
     if header.dtype.hasobject:
@@ -53,58 +53,65 @@ def parse_npy(content: bytes) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class NpyRows(Source):
+class NpySource(Source):
     file: TableFile
-    header: Header
+    header: NpyHeader
 
-    def portion(self, inputs: np.ndarray) -> Portion:
+    one_shape = True
+
+    def read_task(self, inputs: np.ndarray) -> ReadTask:
         return functools.partial(_read_rows, self.file, self.header, inputs)
 
-    def sharing_a_file(self, number: int) -> range:
+    def inputs_in_file(self, index: int) -> range:
         return range(len(self))
 
-    def file_of(self, number: int) -> Place:
-        return self.file.place
+    def file_of(self, index: int) -> StoragePath:
+        return self.file.path
 
-    def cuts(self, inputs: np.ndarray) -> np.ndarray:
-        rows = max(_CHUNK_BYTES // max(self.header.row_bytes, 1), 1)
+    def split_points(self, inputs: np.ndarray) -> np.ndarray:
+        rows = max(_BYTES_PER_THREAD // max(self.header.row_bytes, 1), 1)
         return np.arange(rows, len(inputs), rows)
 
 
-def open_npy(file: Place) -> NpyRows:
-    from clserve.jobs.arrow import numbers
+def _open(listing: FileListing, *_: object) -> Source:
+    from clserve.jobs.storage.arrow import numbers
 
-    table = TableFile.of(file, file.stamp())
+    if (file := listing.single_file) is None:
+        return open_files(listing)
+    table = TableFile.of(file, file.stat_hash())
     try:
         with file.open() as opened:
             header = read_header(opened)
         if not header.shape:
             raise InputError("it holds one number, and no rows")
-        if header.fortran and not isinstance(file, LocalPlace):
+        if header.fortran and not isinstance(file, LocalPath):
             raise InputError("in Fortran order, its rows cannot be read apart. Save numpy.ascontiguousarray(array)")
     except InputError as error:
         raise InputError(f"{file}: {error}") from error.__cause__
     rows = header.shape[0]
-    stamps = np.broadcast_to(np.uint64(table.stamp), rows)
-    return NpyRows("arrays", str(file), numbers(np.arange(rows)), stamps, table, header)
+    stat_hashes = np.broadcast_to(np.uint64(table.stat_hash), rows)
+    return NpySource("arrays", str(file), numbers(np.arange(rows)), stat_hashes, table, header)
 
 
-def _read_rows(file: TableFile, header: Header, rows: np.ndarray) -> Generator[np.ndarray | Exception, None, None]:
-    # Neighbours are read together, since each read from a store is a request.
+def _read_rows(file: TableFile, header: NpyHeader, rows: np.ndarray) -> Records:
+    # Consecutive rows are read together, since each read from S3 is a request.
     for first, count in consecutive(rows):
         try:
-            block = _read_block(file.place, header, first, count)
+            block = _read_block(file.path, header, first, count)
             file.check_unchanged()
         except (OSError, ValueError) as error:
-            yield from [read_failure(file.place, error)] * count
+            yield from [read_failure(file.path, error)] * count
         else:
             yield from (block[row, ...] for row in range(count))
 
 
-def _read_block(file: Place, header: Header, first: int, count: int) -> np.ndarray:
+def _read_block(file: StoragePath, header: NpyHeader, first: int, count: int) -> np.ndarray:
     if header.fortran:
         whole = np.memmap(file.path, header.dtype, "r", header.start, header.shape, order="F")
         return np.array(whole[first : first + count], order="C")
     with file.open() as opened:
         opened.seek(header.start + first * header.row_bytes)
         return np.frombuffer(opened.read(count * header.row_bytes), header.dtype).reshape(count, *header.shape[1:])
+
+
+NPY = InputFormat("npy", "a .npy file", ".npy files", [".npy"], _open)

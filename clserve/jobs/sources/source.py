@@ -1,94 +1,125 @@
-"""What a job knows of its inputs before it reads any."""
+"""What an input format provides: an `InputFormat` to find its files, and a `Source` to list and read their inputs."""
 
 import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from clserve.jobs.places import Place
+from clserve.jobs.storage import StoragePath
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-# One input as it is stored: a file's bytes, a row, or a row of each of several columns.
-Stored = bytes | np.ndarray | dict[str, np.ndarray]
-# Reads some inputs, on any node. An exception takes the place of one that cannot be read, but `Outage` is raised.
-Portion = Callable[[], Generator[Stored | Exception, None, None]]
+    from clserve.jobs.spec import JobSpec
 
-_INPUTS_IN_A_CHUNK = 64
+# One input before it is decoded: a file's bytes, an array, or an array from each of several columns.
+Record = bytes | np.ndarray | dict[str, np.ndarray]
+# Yields a record for each input, or the exception for one that cannot be read. An `Outage` is raised instead.
+Records = Generator[Record | Exception, None, None]
+ReadTask = Callable[[], Records]  # picklable, so that it can run on any node
+
+_INPUTS_PER_THREAD = 64
 _PROBES = 4
+
+
+class InputFormat(NamedTuple):
+    name: str
+    singular: str  # for messages, as is the next
+    plural: str
+    suffixes: Sequence[str]
+    open: Callable[["FileListing", "JobSpec", Sequence[str]], "Source"]  # the last argument names the model's inputs
+    has_columns: bool = False
+
+
+class FileListing(NamedTuple):
+    format: InputFormat
+    origin: str
+    folder: StoragePath
+    stat_hashes: dict[str, int]  # by each file's path from the folder
+    single_file: StoragePath | None = None  # if INPUT is the name of one file
 
 
 @dataclass(frozen=True, eq=False)
 class Prefetched(ABC):
-    """Inputs that the driver has read, for readers to decode."""
+    """Inputs that the driver has read, for read tasks to decode."""
 
     inputs: np.ndarray
     nbytes: int
 
     @abstractmethod
-    def portion(self, inputs: np.ndarray) -> Portion:
-        """Some of them, in their order."""
+    def read_task(self, inputs: np.ndarray) -> ReadTask:
+        """For some of `self.inputs`, in the same order."""
 
 
 @dataclass(frozen=True, eq=False)
 class Source(ABC):
-    """The inputs, numbered from 0."""
+    """A job's inputs, indexed from 0."""
 
     holds: Literal["images", "arrays"]
     origin: str  # what the ids are relative to
     ids: "pa.Array"
-    stamps: np.ndarray  # of the file that each input is, or is in
+    stat_hashes: np.ndarray  # of each input's file
+
+    file_per_input: ClassVar[bool] = False
+    one_shape: ClassVar[bool] = False  # whether all records are known to have the same shape
 
     def __len__(self) -> int:
-        return len(self.stamps)
+        return len(self.stat_hashes)
+
+    def id_of(self, index: int) -> Any:
+        return self.ids[int(index)].as_py()
 
     def ids_of(self, inputs: np.ndarray) -> "pa.Array":
-        from clserve.jobs.arrow import numbers
+        from clserve.jobs.storage.arrow import numbers
 
         return self.ids.take(numbers(inputs))
 
     @abstractmethod
-    def portion(self, inputs: np.ndarray) -> Portion: ...
+    def read_task(self, inputs: np.ndarray) -> ReadTask: ...
 
     @abstractmethod
-    def file_of(self, number: int) -> Place: ...
+    def file_of(self, index: int) -> StoragePath: ...
 
-    def sharing_a_file(self, number: int) -> range:
-        """The inputs that are in this one's file."""
-        return range(number, number + 1)
+    def inputs_in_file(self, index: int) -> range:
+        """All the inputs that are in the same file as this one."""
+        return range(index, index + 1)
 
-    def probes(self, readable: int) -> list[Place]:
+    def settings(self) -> dict[str, Any]:
+        """For the manifest: the format's own choices that affect the results."""
+        return {}
+
+    def probes(self, readable: int) -> list[StoragePath]:
         """A few files, of which one can be read unless the storage as a whole is failing."""
         spread = np.linspace(0, len(self) - 1, _PROBES).astype(np.int64).tolist()
         return list(dict.fromkeys(map(self.file_of, [readable, *spread])))
 
-    def cuts(self, inputs: np.ndarray) -> np.ndarray:
-        """Where to split rising inputs into chunks that threads can read side by side."""
-        return np.arange(_INPUTS_IN_A_CHUNK, len(inputs), _INPUTS_IN_A_CHUNK)
+    def split_points(self, inputs: np.ndarray) -> np.ndarray:
+        """Where to split sorted inputs into groups that threads can read in parallel."""
+        return np.arange(_INPUTS_PER_THREAD, len(inputs), _INPUTS_PER_THREAD)
 
-    def is_sequential(self, number: int, inputs_at_once: int) -> bool:
-        """Whether readers that take so many inputs between them would each read all that comes before this one."""
+    def is_sequential(self, index: int, inputs_at_once: int) -> bool:
+        """Whether the driver should prefetch this input, since each read task would scan its file to reach it."""
         return False
 
     def prefetch(
-        self, inputs: np.ndarray, most_bytes: int, probes: Sequence[Place], stop: threading.Event
+        self, inputs: np.ndarray, max_bytes: int, probes: Sequence[StoragePath], stop: threading.Event
     ) -> Prefetched:
-        """For sequential inputs, always on the same thread. It may read only the first of them."""
+        """Reads sequential inputs, or only the first of them. It is always called on the same thread."""
         raise NotImplementedError
 
 
-def checksum(stored: Stored) -> int:
+def checksum(record: Record) -> int:
     """The CRC-32 of an input, which tells a changed one from one that was only copied or touched."""
-    if isinstance(stored, bytes):
-        return zlib.crc32(stored)
+    if isinstance(record, bytes):
+        return zlib.crc32(record)
     crc = 0
-    for array in stored.values() if isinstance(stored, dict) else [stored]:
-        crc = zlib.crc32(array.tobytes(), zlib.crc32(f"{array.dtype.str}{array.shape}".encode(), crc))
+    for array in record.values() if isinstance(record, dict) else [record]:
+        crc = zlib.crc32(f"{array.dtype.str}{array.shape}".encode(), crc)
+        crc = zlib.crc32(array.ravel().view(np.uint8).data, crc)
     return crc
 
 

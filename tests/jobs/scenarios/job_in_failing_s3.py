@@ -20,9 +20,9 @@ from pyarrow import fs
 
 import clserve
 from clserve import Error, InputError, JobSpec, run_job
-from clserve.jobs import outbox
+from clserve.jobs.execution import write_buffer
 from clserve.jobs.output import lease
-from clserve.jobs.places import locate, outages
+from clserve.jobs.storage import locate, outages
 from tests.jobs.samples import COPY, assert_results, chw, encoded, photos, results
 from tests.jobs.scenarios.s3_store import KEY, SECRET, Proxy, get, put, start_server, store, wait_for
 from tests.support.workload import wait_until
@@ -96,12 +96,12 @@ def check_faults_in_every_phase():
 
 
 def check_resuming():
-    def has_a_new_stamp():
+    def has_a_new_stat_hash():
         put({"in/0003.png": get("in/0003.png")})
-        return file.stamp() != stamp
+        return file.stat_hash() != stat_hash
 
-    stamp = (file := locate("s3://data/in/0003.png")).stamp()
-    wait_until(has_a_new_stamp)
+    stat_hash = (file := locate("s3://data/in/0003.png")).stat_hash()
+    wait_until(has_a_new_stat_hash)
     faults = {"GET /data/out/part-": "cut the body", "GET /data/in/0003": UNAVAILABLE}
     assert run_with_faults(job("out"), faults).already_done == 12
     assert not store.get_file_info(fs.FileSelector("data/out/_damaged", allow_not_found=True))
@@ -118,7 +118,7 @@ def check_gone_for_good(output, answer, only=""):
 
     proxy.fault = fault
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Error) as stop:  # noqa: PT012
-        patch.setattr(outages, "_PATIENCE_SECONDS", 1)
+        patch.setattr(outages, "_MAX_OUTAGE_SECONDS", 1)
         run_job(job(output))
     assert not isinstance(stop.value, InputError), stop.value
     assert failed(output) == []
@@ -150,7 +150,7 @@ logging.basicConfig()
 server, proxy = start_server(), Proxy()
 ray.init(nodes.start_node(num_cpus=2).gcs_address)
 os.environ.update(AWS_ENDPOINT_URL=proxy.endpoint, AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=SECRET)
-outbox._PART_ROWS, outages._LONGEST_DELAY, lease._SILENCE_SECONDS = 4, 0.25, 0.5
+write_buffer._PART_ROWS, outages._MAX_DELAY, lease._SILENCE_SECONDS = 4, 0.25, 0.5
 wait_for(server)
 clserve.save(COPY, model := Path(tempfile.mkdtemp(), "copy.json"))
 put({"copy.json": model.read_bytes()} | {f"in/{name}": encoded(image) for name, image in IMAGES.items()})

@@ -19,7 +19,7 @@ from pyarrow import fs
 import clserve
 from clserve import Error, JobSpec, run_job
 from clserve.jobs.output import lease
-from clserve.jobs.places import locate
+from clserve.jobs.storage import locate
 from tests.jobs.samples import CONV, COPY, assert_results, chw, encoded, photos, pixels, results
 from tests.jobs.scenarios.s3_store import ENDPOINT, KEY, SECRET, get, put, start_server, store, wait_for
 

@@ -11,16 +11,17 @@ from tests.jobs.samples import COPY, failures, photos, results, write
 from tests.support.census import other_processes, ray_process
 from tests.support.workload import wait_until
 
-SMALL_PARTS = "import clserve.jobs.outbox as o, clserve.cli.main as m; o._PART_ROWS = 8; m.app()"
+SMALL_PARTS = Path(__file__).with_name("small_parts.py")
 TEMP = Path(tempfile.gettempdir())
 HOME = Path.home()
 OUT = HOME / "out"
 
 
 def start(batch_size):
+    """Three runs with batches of 1 cannot finish the inputs between them."""
     arguments = [HOME / "copy.yaml", HOME / "in", OUT, "--batch-size", batch_size, "--device", "cpu", "--json"]
     pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen([sys.executable, "-c", SMALL_PARTS, "run", *arguments], text=True, **pipes)
+    return subprocess.Popen([sys.executable, SMALL_PARTS, "900", "run", *arguments], text=True, **pipes)
 
 
 def parts():

@@ -14,8 +14,8 @@ import pytest
 import ray
 
 from clserve import Error, JobSpec, run_job
-from clserve.jobs import outbox, sites
-from clserve.jobs.pipeline import Pipeline
+from clserve.jobs.execution import scheduler, write_buffer
+from clserve.jobs.execution.pipeline import Pipeline
 from tests.jobs.samples import COPY, assert_results, chw, failures, pixels, results, write
 
 HOME = Path(tempfile.mkdtemp())
@@ -35,35 +35,35 @@ def start_blind_node(head):
 
 
 def check_lost_and_blind_nodes(doomed, blind):
-    placed, on, add, start_reading = Counter(), sites._on, outbox.Outbox.add, Pipeline.start_reading
+    placed, on, add, start_reads = Counter(), scheduler._on_node, write_buffer.WriteBuffer.add, Pipeline.start_reads
 
     def has_read_and_written():
-        return placed[doomed.node_id, sites._read] and placed[doomed.node_id, sites._write]
+        return placed[doomed.node_id, scheduler._read] and placed[doomed.node_id, scheduler._write]
 
-    def note_place(node, task, **options):
+    def note_placement(node, task, **options):
         placed[node, task] += 1
         return on(node, task, **options)
 
     def read_in_step_at_first(self):
         """Otherwise the first worker to have compiled can finish the job, and the doomed node has no part in it."""
-        is_waiting = self._sites._asked or self._running["read"] or self._running["compute"]
+        is_waiting = self._scheduler._file_checks or self._in_flight["read"] or self._in_flight["compute"]
         if has_read_and_written() or not is_waiting:
-            start_reading(self)
+            start_reads(self)
 
-    def kill_once_it_has_done_all_its_jobs(self, node, batch):
-        add(self, node, batch)
+    def kill_once_it_has_done_all_its_jobs(self, node, batch, nbytes):
+        add(self, node, batch, nbytes)
         if node == doomed.node_id and has_read_and_written() and not placed["kill"]:
             placed["kill"] = 1
             nodes.kill_node(doomed)  # with a result that is not yet in a part
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sites, "_on", note_place)
-        patch.setattr(Pipeline, "start_reading", read_in_step_at_first)
-        patch.setattr(outbox.Outbox, "add", kill_once_it_has_done_all_its_jobs)
-        patch.setattr(outbox, "_PART_ROWS", 8)
+        patch.setattr(scheduler, "_on_node", note_placement)
+        patch.setattr(Pipeline, "start_reads", read_in_step_at_first)
+        patch.setattr(write_buffer.WriteBuffer, "add", kill_once_it_has_done_all_its_jobs)
+        patch.setattr(write_buffer, "_PART_ROWS", 8)
         summary = run_job(JobSpec(model=COPY, input=HOME / "in", output=HOME / "out", batch_size=4))
     assert placed["kill"], placed
-    assert {key[1] for key in placed if key[0] == blind.node_id} == {sites._look}
+    assert {key[1] for key in placed if key[0] == blind.node_id} == {scheduler._sees_files}
     assert (summary.done, summary.failed) == (len(IMAGES), 0)
     assert_results(results(HOME / "out"), chw(IMAGES))
 
@@ -71,7 +71,7 @@ def check_lost_and_blind_nodes(doomed, blind):
 def check_full_disk():
     (disk := HOME / "disk").mkdir()
     mount(disk, "size=2m")
-    outbox._PART_ROWS = 8
+    write_buffer._PART_ROWS = 8
     spec = JobSpec(model=COPY, input=HOME / "in", output=disk / "out", batch_size=4, workers=1)
     with pytest.raises(Error, match="No space left on device"):
         run_job(spec)

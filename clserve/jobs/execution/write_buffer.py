@@ -1,0 +1,70 @@
+"""Gathers computed batches into parts."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from clserve.jobs.execution.input_queue import Chunk
+
+_PART_BYTES = 32 << 20
+_PART_ROWS = 1 << 18
+# A crash loses the buffered results. They are flushed after a twentieth of the job's time so far, within limits.
+_FLUSH_SHARE, _MIN_FLUSH_SECONDS, _MAX_FLUSH_SECONDS = 0.05, 1.0, 60.0
+
+
+class ComputedBatch(NamedTuple):
+    chunk: Chunk
+    ledger: np.ndarray
+    result: Any  # an ObjectRef
+
+
+@dataclass
+class PendingPart:
+    node: str | None  # that holds the results
+    batches: list[ComputedBatch] = field(default_factory=list)
+    nbytes: int = 0
+    rows: int = 0
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_full(self) -> bool:
+        return self.nbytes >= _PART_BYTES or self.rows >= _PART_ROWS
+
+
+class WriteBuffer:
+    """Keeps each node's results apart, so that a part is written on the node that holds them."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str | None, list[PendingPart]] = {}
+        self._started = time.monotonic()
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    @property
+    def flush_seconds(self) -> float:
+        return min(max((time.monotonic() - self._started) * _FLUSH_SHARE, _MIN_FLUSH_SECONDS), _MAX_FLUSH_SECONDS)
+
+    def add(self, node: str | None, batch: ComputedBatch, nbytes: int) -> None:
+        parts = self._parts.setdefault(node, [])
+        if not parts or parts[-1].is_full:
+            parts.append(PendingPart(node))
+        parts[-1].batches.append(batch)
+        parts[-1].nbytes += nbytes
+        parts[-1].rows += len(batch.ledger)
+
+    def put_back(self, part: PendingPart) -> None:
+        self._parts.setdefault(part.node, []).insert(0, part)
+
+    def due(self, *, flush: bool) -> list[str | None]:
+        """The nodes whose first part should be written now."""
+        cutoff = time.monotonic() - self.flush_seconds
+        return [node for node, parts in self._parts.items() if flush or parts[0].is_full or parts[0].started < cutoff]
+
+    def take(self, node: str | None) -> PendingPart:
+        part = self._parts[node].pop(0)
+        if not self._parts[node]:
+            del self._parts[node]
+        return part

@@ -1,1 +1,0 @@
-"""From an encoded image to upright 8-bit pixels."""

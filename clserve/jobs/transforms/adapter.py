@@ -1,0 +1,122 @@
+"""Adapts a job's model to its rows: adds normalisation, infers the results' shapes, and explains a mismatch."""
+
+import contextlib
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from clserve.errors import InputError
+from clserve.graph.model import Model, model_inputs, model_outputs, with_row_axis
+from clserve.jobs.spec import JobSpec
+from clserve.jobs.transforms.batching import RowSchema
+from clserve.jobs.transforms.decoding import RowShape
+from clserve.ops import Normalize, Op, Pad, Sequential
+from clserve.ops.batches import as_batch, describe
+from clserve.ops.interface import infer, layers_of, takes_dict
+from clserve.ops.spec import Layout, Spec
+
+_SCHEMAS_KEPT = 1024
+
+
+class AdaptedOp(NamedTuple):
+    op: Op  # with `Normalize` in front, if these rows need it
+    outputs: dict[str, Spec]  # 4-D ones in NCHW
+    input_bytes: int
+    result_bytes: int
+
+
+class InputAdapter:
+    def __init__(self, spec: JobSpec, op: Op, images: bool) -> None:
+        self._spec, self.op, self._images = spec, op, images
+        self.layout: Layout = "NHWC" if images else spec.input_layout or spec.model_layout
+        self.adapt = functools.lru_cache(_SCHEMAS_KEPT)(self._adapt)
+        self._normalized = functools.cache(self._with_normalize)
+        first, last = layers_of(op)[0], layers_of(op)[-1]
+        self._output_name = model_outputs(last)[0] if isinstance(last, Model) else "output"
+        self._inputs = model_inputs(first) if isinstance(first, Model) else []
+        self._model_layout = first.layout if isinstance(first, Model) else "NCHW"
+        if parameters := [each.name for each in self._inputs if each.is_parameter or each.sizes == ()]:
+            raise InputError(f"the model's inputs {parameters} have no rows. Export it with them as constants")
+        if takes_dict(op) and (spec.mean or spec.std):
+            raise InputError("--mean and --std are for a model with one input")
+
+    @property
+    def declared_rows(self) -> int | None:
+        return next((each.fixed_rows for each in self._inputs if each.fixed_rows), None)
+
+    @property
+    def row_shapes(self) -> dict[str, RowShape]:
+        """The shape of a row of each model input, in the layout of the job's files."""
+        if not self._inputs:
+            return {"": None if all(isinstance(leaf, Pad) for leaf in layers_of(self.op)) else (None,) * 3}
+        order = (1, 2, 3) if self._model_layout == self.layout else (2, 3, 1) if self.layout == "NHWC" else (3, 1, 2)
+        return {
+            each.name: each.sizes and (tuple(each.sizes[n] for n in order) if len(each.sizes) == 4 else each.sizes[1:])
+            for each in self._inputs
+        }
+
+    def with_row_axis(self, outputs: list[str]) -> "InputAdapter":
+        """For a model that runs one row at a time, and gives these outputs without a batch axis."""
+        *others, last = layers_of(self.op)
+        if not outputs or not isinstance(last, Model):
+            return self
+        last = with_row_axis(last, outputs)
+        return InputAdapter(self._spec, Sequential(*others, last, name=self.op.label) if others else last, self._images)
+
+    def _adapt(self, schema: RowSchema, rows: int) -> AdaptedOp:
+        """Raises `InputError` if the model cannot take a batch of such rows."""
+        batch = {name: np.broadcast_to(np.zeros((), dtype), (rows, *shape)) for name, shape, dtype in schema}
+        *others, last = self._candidates(schema[0][2])
+        for op in others:
+            with contextlib.suppress(InputError):
+                return self._infer(op, batch)
+        try:
+            return self._infer(last, batch)
+        except InputError as error:
+            given = " and ".join(f"{dtype} of shape {shape}" for _, shape, dtype in schema)
+            given = f"an image of {schema[0][1][0]}x{schema[0][1][1]}" if self._images else f"a row of {given}"
+            # Drops the mention of the added `Normalize`, and the advice that is meant for Python callers.
+            cause = str(error).split(f"({self.op.label}), ", last is not self.op)[-1].split(". Put ops.Norm")[0]
+            raise InputError(f"{self.op.label} cannot take {given}: {cause}.{self._advice(schema)}") from None
+
+    def _candidates(self, dtype: np.dtype) -> list[Op]:
+        """The ops to try, in order."""
+        if self._spec.mean or self._spec.std:
+            if dtype != np.uint8 and dtype.kind != "f":
+                raise InputError(f"--mean and --std are for uint8 or for floats from 0 to 1, got {dtype}")
+            return [self._normalized(1 / 255 if dtype == np.uint8 else 1)]
+        return [self.op, self._normalized(1 / 255)] if self._images else [self.op]
+
+    def _with_normalize(self, scale: float) -> Op:
+        normalize = Normalize(mean=self._spec.mean or (0,), std=self._spec.std or (1,), scale=scale)
+        return Sequential(normalize, self.op, name=self.op.label)
+
+    def _infer(self, op: Op, batch: dict[str | None, np.ndarray]) -> AdaptedOp:
+        results = infer(op, describe(op, as_batch(op, batch.get(None, batch)), self.layout))
+        named = results if isinstance(results, dict) else {self._output_name: results}
+        return AdaptedOp(
+            op,
+            named,
+            sum(array.nbytes for array in batch.values()),
+            sum(math.prod(result.shape) * result.dtype.itemsize for result in named.values()),
+        )
+
+    def _advice(self, schema: RowSchema) -> str:
+        (_, shape, dtype), wanted = schema[0], next(iter(self.row_shapes.values()))
+        if not self._images and dtype == np.uint8 and not (self._spec.mean or self._spec.std):
+            return " For pixels, give --mean and --std" + self._layout_advice(shape)
+        if not self._images:
+            return self._layout_advice(shape)
+        if wanted is None or len(wanted) != 3:
+            return ""
+        if wanted[0] in (1, 3, 4) and wanted[2] not in (1, 3, 4):
+            return f" The model may need --model-layout {'NHWC' if self._model_layout == 'NCHW' else 'NCHW'}"
+        if wanted[1] in (1, 3, 4) and wanted[2] not in (1, 3, 4):
+            return " The model may need --model-layout NHWC"
+        return f" Give --resize {wanted[0]}x{wanted[1]}, or --crop" if wanted[0] and wanted[1] else ""
+
+    def _layout_advice(self, shape: tuple[int, ...]) -> str:
+        looks_nhwc = len(shape) == 3 and shape[-1] in (1, 3, 4) and self.layout == "NCHW"
+        return " (if channels come last, --input-layout NHWC says so)" * looks_nhwc
