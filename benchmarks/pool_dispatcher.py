@@ -8,12 +8,14 @@ import itertools
 import random
 import statistics
 import time
+from functools import partial
 from unittest import mock
 
 import numpy as np
 from pool_timing import check, machine, random_conv
 
 from clserve import Pool
+from clserve.bench.timing import run_interleaved
 from clserve.workers.scheduling import dynamic_batching
 from clserve.workers.scheduling.dispatcher import Dispatcher, MergedBatch
 from clserve.workers.scheduling.fair_queue import QueueEntry
@@ -27,7 +29,7 @@ REAL_BATCHES = 300
 
 
 def simulate(workers: int) -> tuple[float, float]:
-    """The real seconds for a batch, and how busy the workers were kept on a simulated clock."""
+    """The CPU seconds for a batch, and how busy the workers were kept on a simulated clock."""
     rng, dispatcher = random.Random(0), Dispatcher[QueueEntry](max_retries=2)
     for worker_id in range(workers):
         dispatcher.add_worker(worker_id, MAX_IN_FLIGHT)
@@ -51,7 +53,7 @@ def simulate(workers: int) -> tuple[float, float]:
         finished += merged.entries
         if following := next(source, None):
             dispatcher.add(following)
-        elif not busy_share:  # up to here there was work for all
+        elif not busy_share:  # until now there was work for every worker
             busy_share = (worked - sum(max(0, end - now) for end in free_at)) / (workers * now)
     taken = time.process_time() - start
     if len(finished) != BATCHES or set(finished) != set(entries):
@@ -63,24 +65,27 @@ def real_driver_seconds() -> dict[str, float]:
     """The CPU time of all the driver's threads for one unmerged batch, through Ray to a real worker."""
     op = random_conv(0, 3, 16, stride=8)
     batches = {"768 bytes": np.ones((1, 3, 8, 8), np.float32), "4.8 MB": np.ones((8, 3, 224, 224), np.float32)}
-    taken: dict[str, list[float]] = {name: [] for name in batches}
     with Pool(1, "cpu", address="local") as pool, mock.patch.object(dynamic_batching, "SMALL_BATCH_BYTES", 0):
-        for name, batch in list(batches.items()) * (ROUNDS + 1):
+
+        def cpu_seconds(batch: np.ndarray) -> float:
             start = time.process_time()
             results = pool.map(op, [batch] * REAL_BATCHES)
-            taken[name].append((time.process_time() - start) / REAL_BATCHES)
+            taken = time.process_time() - start
             check(results, [op.reference(batch)] * REAL_BATCHES)
-    return {name: statistics.median(seconds[1:]) for name, seconds in taken.items()}
+            return taken / REAL_BATCHES
+
+        sides = {name: partial(cpu_seconds, batch) for name, batch in batches.items()}
+        return {name: statistics.median(taken) for name, taken in run_interleaved(sides, ROUNDS, warm_up=1).items()}
 
 
 def main() -> None:
     print(machine())
-    rounds = [{workers: simulate(workers) for workers in WORKERS} for _ in range(ROUNDS)]
-    costs = {workers: statistics.median(each[workers][0] for each in rounds) for workers in WORKERS}
+    samples = run_interleaved({str(workers): partial(simulate, workers) for workers in WORKERS}, ROUNDS)
+    costs = {workers: statistics.median(cost for cost, _ in samples[str(workers)]) for workers in WORKERS}
     feeds = f"workers that one core feeds with batches of {1000 * BATCH_SECONDS:g} ms"
     print(f"The dispatcher alone\n  workers  µs a batch  against one worker  kept busy  {feeds}")
     for workers, cost in costs.items():
-        against, busy = cost / costs[1], rounds[0][workers][1]
+        against, busy = cost / costs[1], samples[str(workers)][0][1]
         print(f"{workers:9}{1e6 * cost:12.1f}{against:19.2f}x{busy:11.1%}{BATCH_SECONDS / cost:9.0f}")
     print(f"The whole driver, with Ray\n      batch  µs a batch  {feeds}")
     for name, cost in real_driver_seconds().items():

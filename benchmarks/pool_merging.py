@@ -1,4 +1,4 @@
-"""2,000 single-image submits, with merging and without. The target is 3x.
+"""2,000 single-image submits, with dynamic batching and without. The target is 3x.
 
 python benchmarks/pool_merging.py [--device cpu] [--size 32]
 """
@@ -8,9 +8,10 @@ import statistics
 from unittest import mock
 
 import numpy as np
-from pool_timing import check, interleave, machine, random_conv, speed_ratio
+from pool_timing import check, interleave, machine, random_conv
 
 from clserve import Pool, Session, ops
+from clserve.bench.timing import speed_ratio
 from clserve.workers.scheduling import dynamic_batching
 
 SUBMITS = 2000
@@ -43,7 +44,7 @@ def main() -> None:
     print(f"{session.device}: {SUBMITS} submits of shape {images[0].shape}")
     for name, taken in seconds.items():
         print(f"{name:8}{SUBMITS / statistics.median(taken):8.0f} images/s")
-    print(f"With merging against without: {speed_ratio(seconds['with'], seconds['without'])}")
+    print(f"With dynamic batching against without: {speed_ratio(seconds['with'], seconds['without'])}")
 
 
 if __name__ == "__main__":
