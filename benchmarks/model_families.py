@@ -26,6 +26,7 @@ import numpy as np
 import onnxruntime
 
 import clserve
+from clserve.bench import sides
 
 LIMIT = 1e-4
 FLOAT16_LIMIT = 2e-3
@@ -228,10 +229,7 @@ def sample(shape: Shape, layout: str) -> np.ndarray:
 
 
 def relative_error(result: np.ndarray, expected: np.ndarray) -> float:
-    if (result.shape, result.dtype) != (expected.shape, expected.dtype):
-        return np.inf
-    expected = expected.astype(np.float64)
-    return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
+    return sides.relative_error(result, expected) if result.dtype == expected.dtype else np.inf
 
 
 def compare(session: clserve.Session, path: Path, case: Case, show_profile: bool) -> bool:

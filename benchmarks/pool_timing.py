@@ -8,7 +8,6 @@ import numpy as np
 
 from clserve import ops
 from clserve.bench.timing import run_interleaved, timed
-from clserve.bench.timing import speed_ratio as speed_ratio
 
 
 def random_conv(seed: int, inputs: int, outputs: int, stride: int = 1) -> ops.Conv:

@@ -16,6 +16,7 @@ from skimage import data
 import clserve
 from benchmarks.headline import cold_start, networks, peaks, report, runners
 from clserve.bench.results import OWN
+from clserve.bench.sides import relative_error
 from clserve.bench.timing import run_interleaved, time_calls
 
 ORT, OPENVINO = "ONNX Runtime", "OpenVINO"
@@ -37,7 +38,7 @@ def measure(folder: Path, rounds: int, detector: Path | None) -> None:
         sides = {OWN: partial(session.run, models[name][0]), ORT: runners.onnx_runtime(file, threads)}
         sides[OPENVINO] = runners.openvino(file, threads, x.shape)
         expected = sides[ORT](x)
-        report.check(name, {side: report.error(sides[side](x), expected) for side in (OWN, OPENVINO)}, 1e-4)
+        report.check(name, {side: relative_error(sides[side](x), expected) for side in (OWN, OPENVINO)}, 1e-4)
         timers = {side: partial(_seconds, run, x) for side, run in sides.items()}
         lines += report.rows(name, run_interleaved(timers, rounds, warm_up=1))
     report.print_speeds(lines)

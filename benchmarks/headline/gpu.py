@@ -14,6 +14,7 @@ import clserve
 from benchmarks.headline import cold_start, networks, peaks, report, runners
 from clserve import Pool, Session, ops
 from clserve.bench.results import OWN
+from clserve.bench.sides import relative_error
 from clserve.bench.timing import run_interleaved, timed
 from clserve.runtime.session import engine_of
 
@@ -69,13 +70,13 @@ def _resident_sides(
     on_gpu = torch.from_numpy(x).cuda().permute(0, 3, 1, 2)
     expected = runners.pytorch(module, "fp32").double()(on_gpu[[0, -1]].double()).cpu().numpy()
     own = session.run(op, x, "NHWC")[[0, -1]]
-    errors = {OWN: report.error(own.transpose(0, 3, 1, 2) if own.ndim == 4 else own, expected)}
+    errors = {OWN: relative_error(own.transpose(0, 3, 1, 2) if own.ndim == 4 else own, expected)}
     call = engine_of(session).prepare(op, x, "NHWC")
     sides = {OWN: lambda: statistics.mean(engine_of(session).time_resident(call, RUNS + 2)[2:])}
     for peer in peers:
         run = runners.pytorch(module, session.precision, peer == COMPILED)
         with torch.no_grad():
-            errors[peer] = report.error(run(on_gpu)[[0, -1]].cpu().numpy(), expected)
+            errors[peer] = relative_error(run(on_gpu)[[0, -1]].cpu().numpy(), expected)
         sides[peer] = lambda run=run: _pytorch_seconds(run, on_gpu)
     report.check(title, errors, 1e-5 if session.precision == "fp32" else 2e-3)
     return sides

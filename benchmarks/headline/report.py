@@ -3,14 +3,8 @@
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from clserve.bench.results import OWN
 from clserve.bench.timing import speed_ratio
-
-
-def error(found: np.ndarray, expected: np.ndarray) -> float:
-    return float(np.linalg.norm(found.astype(np.float64) - expected) / np.linalg.norm(expected))
 
 
 def check(title: str, errors: Mapping[str, float], limit: float) -> None:

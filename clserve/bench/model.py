@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from clserve.bench.agreement import relative_error
 from clserve.bench.results import MODEL_PEER, OWN, ModelResult
 from clserve.bench.runner import choose_device, default_batch_size
-from clserve.bench.sides import QUICK, THOROUGH, Side, interleaved_medians, time_on_host
+from clserve.bench.sides import QUICK, THOROUGH, Side, interleaved_medians, relative_error, time_on_host
 from clserve.errors import InputError
 from clserve.graph.model import Model, model_inputs, model_outputs
 from clserve.kernels.target import Precision

@@ -8,10 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from clserve.bench.agreement import disagreement
 from clserve.bench.peers import find_peers
 from clserve.bench.results import OWN, BenchSetup, LayerResult, SuiteResult, summarize
-from clserve.bench.sides import QUICK, THOROUGH, Side, Workload, host_side, interleaved_medians
+from clserve.bench.sides import QUICK, THOROUGH, Side, Workload, disagreement, host_side, interleaved_medians
 from clserve.bench.suites import LayerCase
 from clserve.errors import DeviceError
 from clserve.kernels.target import Precision

@@ -1,6 +1,7 @@
-"""The sides of a comparison: each is one library, set up to run the same workload."""
+"""The sides of a comparison: each runs the same workload in one library, and is checked and then timed."""
 
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -9,12 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from clserve.bench.timing import run_interleaved, time_calls
-from clserve.ops import Op
+from clserve.kernels.target import Precision
+from clserve.ops import GlobalMaxPool, MaxPool, Op, Pad
 from clserve.ops.spec import Layout
 
 _IDLE_SECONDS = 0.015  # longer than a tick of the clock that counts the threads' CPU time
 _IDLE_CHECKS = 30
 _MIN_CALLS = 3
+# Both results carry rounding errors, and at full precision cuDNN may choose Winograd's method or an FFT.
+_LIMITS = {"fp32": 1e-4, "tf32": 4e-3, "fp16": 4e-3}
+_EXACT_OPS = (Pad, MaxPool, GlobalMaxPool)
 
 
 class Workload(NamedTuple):
@@ -46,6 +51,24 @@ class Effort(NamedTuple):
 
 THOROUGH = Effort(rounds=4, block_seconds=0.04, block_calls=25)
 QUICK = Effort(rounds=1, block_seconds=0.02, block_calls=10)
+
+
+def relative_error(result: np.ndarray, expected: np.ndarray) -> float:
+    """In the L2 norm. It avoids `linalg.norm`, which would leave the threads of BLAS spinning."""
+    if result.shape != expected.shape:
+        return math.inf
+    wide = expected.astype(np.float64)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        difference = np.square(np.where(result == wide, 0, result - wide)).sum()
+        return float(np.sqrt(difference / np.square(wide[np.isfinite(wide)]).sum())) if difference else 0.0
+
+
+def disagreement(op: Op, precision: Precision, result: np.ndarray, expected: np.ndarray) -> str | None:
+    """How the results of one layer differ, or None if they agree."""
+    if result.shape != expected.shape:
+        return f"shape {result.shape} against {expected.shape}"
+    error, limit = relative_error(result, expected), 0 if isinstance(op, _EXACT_OPS) else _LIMITS[precision]
+    return None if error <= limit else f"relative error {error:.2g}, and the limit is {limit:g}"
 
 
 def interleaved_medians(sides: Mapping[str, Side], rounds: int) -> dict[str, float]:

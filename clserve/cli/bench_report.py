@@ -77,9 +77,7 @@ def _print_model_text(result: ModelResult) -> None:
 
 
 def _microseconds(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
+    return "" if seconds is None else f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
 
 
 def _ratio(ratio: float | None) -> str:

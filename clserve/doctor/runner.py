@@ -53,7 +53,9 @@ class ProbeRunner:
         if found and process.returncode == 0:
             return ProbeResult(**json.loads(result.splitlines()[0]))
         tail = " | ".join(errors.strip().splitlines()[-_LAST_LINES:])
-        return ProbeResult(error=f"it crashed ({_cause(process.returncode)}){': ' * bool(tail)}{tail}")
+        status = process.returncode
+        cause = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+        return ProbeResult(error=f"it crashed ({cause}){': ' * bool(tail)}{tail}")
 
 
 def _kill(process: "subprocess.Popen[str]") -> None:
@@ -63,7 +65,3 @@ def _kill(process: "subprocess.Popen[str]") -> None:
         else:
             os.killpg(process.pid, signal.SIGKILL)  # with its linker, which may be what hangs
         process.communicate(timeout=_KILL_WAIT_SECONDS)
-
-
-def _cause(status: int) -> str:
-    return f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"

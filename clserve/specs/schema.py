@@ -12,7 +12,7 @@ from clserve.ops.activation import Kind
 from clserve.ops.frozen import Frozen
 from clserve.ops.limits import MAX_LAYERS, MAX_PAD, MAX_RANK, MAX_WINDOW
 from clserve.ops.pad import MODE_ALIASES, Mode
-from clserve.specs.json_syntax import format_json
+from clserve.specs.syntax import format_json
 
 VERSION = 1
 

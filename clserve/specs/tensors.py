@@ -1,6 +1,5 @@
 """Reads single tensors from the safetensors and .npz files that a spec names."""
 
-import json
 import os
 import zipfile
 import zlib
@@ -21,26 +20,18 @@ _CORRUPTION_ERRORS = (SafetensorError, zipfile.BadZipFile, zlib.error, TokenErro
 
 class _Safetensors:
     def __init__(self, path: Path, stack: ExitStack) -> None:
-        self._path = path
         self._file = stack.enter_context(safe_open(path, framework="numpy"))
         self.names: list[str] = self._file.keys()
 
     def read(self, name: str) -> np.ndarray:
         dtype = self._file.get_slice(name).get_dtype()
         if dtype == "BF16":
-            return self._read_bfloat16(name)
+            import ml_dtypes  # noqa: F401  (it registers bfloat16 with NumPy)
+
+            return np.asarray(self._file.get_tensor(name), np.float32)
         if dtype not in _NUMPY_DTYPES:
             raise SpecError(f"{name!r} has the dtype {dtype}. Convert it to float16, bfloat16 or float32")
         return np.asarray(self._file.get_tensor(name))
-
-    def _read_bfloat16(self, name: str) -> np.ndarray:
-        """NumPy has no such dtype, so the library cannot return it. It is the upper half of a float32."""
-        with self._path.open("rb") as file:
-            entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-            start, end = entry["data_offsets"]
-            file.seek(file.tell() + start)
-            halves = np.frombuffer(file.read(end - start), "<u2")
-        return (halves.astype(np.uint32) << 16).view(np.float32).reshape(entry["shape"])
 
 
 class _Npz:

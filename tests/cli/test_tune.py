@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -115,7 +114,7 @@ def test_a_store_that_cannot_be_written_is_an_error_before_the_search(tune, clse
     def refuse(*_, **__):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    monkeypatch.setattr("clserve.runtime.tuning.store.tempfile", SimpleNamespace(TemporaryFile=refuse))
     for ended in (clserve_command("tune", "--forget", "--device=cpu"), tune()):
         assert (ended.exit_code, ended.stdout, "Layer 1" in ended.stderr) == (1, "", False)
         assert "(Read-only file system). Set CLSERVE_CACHE_DIR" in ended.stderr

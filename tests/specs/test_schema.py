@@ -3,8 +3,8 @@ import json
 import pytest
 
 import clserve
-from clserve.specs.json_syntax import format_json
 from clserve.specs.schema import json_schema
+from clserve.specs.syntax import format_json
 from tests.specs.samples import SCHEMA, SCHEMA_TEXT
 
 CONV = {"op": "Conv", "weight": [[[[1]]]]}

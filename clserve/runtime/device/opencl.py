@@ -5,7 +5,6 @@ import functools
 import os
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 from clserve.errors import DeviceError
 from clserve.runtime.device.icd import loader_environment
@@ -32,6 +31,8 @@ def environment(**settings: str) -> Iterator[None]:
 # pyopencl's own caches would need a writable home folder, and add nothing to ours.
 with environment(PYOPENCL_NO_CACHE="1"):
     import pyopencl as cl
+
+scratch_folder = functools.cache(make_scratch_folder)
 
 _lock = threading.Lock()
 _loaded: tuple[int, list[cl.Device]] | None = None
@@ -73,11 +74,6 @@ def refuse_forked_child() -> None:
 
 def is_pocl(platform: cl.Platform) -> bool:
     return platform.name == "Portable Computing Language"
-
-
-@functools.cache
-def scratch_folder() -> Path:
-    return make_scratch_folder()
 
 
 def _load() -> list[cl.Device]:

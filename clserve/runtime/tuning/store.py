@@ -1,6 +1,5 @@
 """The settings that `clserve tune` has stored for a device."""
 
-import os
 import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -23,9 +22,7 @@ def read_tuned(device: cl.Device) -> frozenset[str]:
 def check_writable() -> None:
     try:
         _folder().mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(dir=_folder())
-        os.close(descriptor)
-        Path(name).unlink()
+        tempfile.TemporaryFile(dir=_folder()).close()
     except OSError as error:
         raise _unwritable(error.strerror) from error
 
