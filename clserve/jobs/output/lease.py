@@ -65,7 +65,7 @@ class Lease:
 
     def check(self) -> None:
         if self.owner.kind() is None:
-            raise Error(f"this job has lost {self.output}: it was removed, or taken over while this job stood still")
+            raise Error(f"this job has lost {self.output}: it was removed, or taken over while this job was paused")
 
     def commit(self, staged: StoragePath, target: StoragePath) -> None:
         """Safe to repeat after an outage."""

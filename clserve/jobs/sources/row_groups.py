@@ -66,7 +66,7 @@ class _RowGroupCursor:
         except PARQUET_ERRORS as error:
             file = self.key[0].file.path
             self._failure = read_failure(file, error, f"cannot be read from {file.name!r}")
-            if not isinstance(self._failure, AccessError) and not isinstance(error, MemoryError):  # both may pass
+            if not isinstance(self._failure, AccessError) and not isinstance(error, MemoryError):  # may be temporary
                 _thread.cursor = self
             return False
         self._rows: pa.RecordBatch = rows
@@ -78,10 +78,8 @@ def _batches(group: RowGroup, columns: tuple[str, ...]) -> Iterator[pa.RecordBat
     size = min(max(1, _BATCH_BYTES * group.rows // max(group.nbytes, 1)), _MAX_BATCH_ROWS)
     with group.file.path.open() as opened:
         try:
-            parquet = pq.ParquetFile(
-                opened, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
-            )
-            for rows in parquet.iter_batches(size, [group.number], list(dict.fromkeys(columns)), use_threads=False):
+            file = pq.ParquetFile(opened, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
+            for rows in file.iter_batches(size, [group.number], list(dict.fromkeys(columns)), use_threads=False):
                 group.file.check_unchanged()
                 yield rows
         except PARQUET_ERRORS:

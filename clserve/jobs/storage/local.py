@@ -51,9 +51,9 @@ class LocalPath(StoragePath):
         return _walk(self.path, "", depth, ())
 
     def open(self) -> BinaryIO:
-        if not stat.S_ISREG(Path(self.path).stat().st_mode):  # opening a pipe would block
+        if not stat.S_ISREG((file := Path(self.path)).stat().st_mode):  # opening a pipe would block
             raise OSError(errno.EINVAL, "Not a regular file", self.path)
-        return Path(self.path).open("rb")
+        return file.open("rb")
 
     def write(self, content: bytes | memoryview) -> None:
         with Path(self.path).open("wb") as file:

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 
 from pyarrow import fs
 
+from clserve.cluster.environment import environment
 from clserve.errors import InputError
 from clserve.jobs.storage.outages import is_transient
 from clserve.jobs.storage.path import StoragePath, hash_stat, is_hidden
@@ -137,10 +138,9 @@ def _with_environment(options: dict[str, Any], bucket: str) -> dict[str, Any]:
 
 @functools.cache
 def _connect(options: tuple[tuple[str, Any], ...]) -> Any:
-    arguments, before = dict(options), os.environ.get(_CHECKSUMS)
-    if checksums := arguments.pop(_CHECKSUMS, None):
-        os.environ[_CHECKSUMS] = checksums  # Arrow has no argument for it. The SDK reads it for each new client.
-    try:
+    arguments = dict(options)
+    checksums = arguments.pop(_CHECKSUMS, os.environ.get(_CHECKSUMS))
+    with environment({_CHECKSUMS: checksums}):  # Arrow has no argument for it. The SDK reads it for each new client.
         return fs.S3FileSystem(
             **arguments,
             allow_delayed_open=True,  # a small file is then one request, and no upload is left open by a crash
@@ -148,11 +148,6 @@ def _connect(options: tuple[tuple[str, Any], ...]) -> Any:
             request_timeout=_SILENT_SECONDS,
             retry_strategy=fs.AwsStandardS3RetryStrategy(_ATTEMPTS),
         )
-    finally:
-        if before is None:
-            os.environ.pop(_CHECKSUMS, None)
-        else:
-            os.environ[_CHECKSUMS] = before
 
 
 def _stat_hash(found: Any) -> int:

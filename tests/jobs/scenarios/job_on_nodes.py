@@ -40,9 +40,9 @@ def check_lost_and_blind_nodes(doomed, blind):
     def has_read_and_written():
         return placed[doomed.node_id, scheduler._read] and placed[doomed.node_id, scheduler._write]
 
-    def note_placement(node, task, **options):
+    def note_placement(task, node, **options):
         placed[node, task] += 1
-        return on(node, task, **options)
+        return on(task, node, **options)
 
     def read_in_step_at_first(self):
         """Otherwise the first worker to have compiled can finish the job, and the doomed node has no part in it."""
