@@ -7,7 +7,7 @@ import numpy as np
 
 from clserve.ops import Activation
 from clserve.ops.activation import clamp_bounds
-from clserve.ops.spec import FLOAT32
+from clserve.ops.spec import FLOAT32, is_narrow_float
 
 OPERAND = "operand"
 
@@ -38,23 +38,36 @@ def append(steps: list[Step], expression: Expression, operands: Sequence[int]) -
     return places[-1]
 
 
+def is_float_cast(expression: Expression) -> bool:
+    """Whether it only changes between float16 and float32, which every kernel can do as it reads."""
+    return all(step.function in (OPERAND, "cast") and is_narrow_float(step.dtype) for step in expression)
+
+
 class Epilogue(NamedTuple):
-    """What a convolution does to each finished sum before it stores it."""
+    """The element-wise arithmetic that a kernel applies to each finished accumulator before it stores it."""
 
     expression: Expression
-    operands: tuple[Literal["sum", "residual"] | float, ...]
-
-
-MAX_EPILOGUE_NUMBERS = 8
+    # Each "tensor" is the node's next input, and broadcasts to the result's shape.
+    operands: tuple[Literal["accumulator", "tensor"] | float, ...]
+    dtype: np.dtype | None = None  # how the result must be stored; None leaves it to the target
 
 
 def epilogue_of(activation: Activation | None) -> Epilogue:
     """No activation is a clamp too, so that it shares a program with the ReLUs."""
     if bounds := clamp_bounds(activation):
-        return Epilogue(call("clamp", [FLOAT32] * 3, FLOAT32), ("sum", *bounds))
+        return Epilogue(call("clamp", [FLOAT32] * 3, FLOAT32), ("accumulator", *bounds))
     assert activation is not None
     numbers = (activation.slope,) if activation.kind == "leaky_relu" else ()
-    return Epilogue(call(activation.kind, [FLOAT32] * (1 + len(numbers)), FLOAT32), ("sum", *numbers))
+    return Epilogue(call(activation.kind, [FLOAT32] * (1 + len(numbers)), FLOAT32), ("accumulator", *numbers))
+
+
+def requantizing(low: int, high: int, zero_point: int, dtype: np.dtype) -> Epilogue:
+    """`clamp(round(accumulator) + zero_point, low, high)`. Float32 holds every step exactly."""
+    steps = [Step(OPERAND, (index,), FLOAT32) for index in range(4)]
+    steps += [Step("clamp", (0, 1, 2), FLOAT32), Step("round", (4,), FLOAT32), Step("add", (5, 3), FLOAT32)]
+    return Epilogue(
+        tuple(steps), ("accumulator", *map(float, (low - zero_point, high - zero_point, zero_point))), dtype
+    )
 
 
 NO_EPILOGUE = epilogue_of(None)

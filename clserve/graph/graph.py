@@ -2,16 +2,14 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from clserve.ops.batches import Given, each
+from clserve.ops.batches import Given, Specs, each
 from clserve.ops.spec import Spec
-
-if TYPE_CHECKING:
-    from clserve.graph.primitives import Primitive
 
 
 class Value:
@@ -66,14 +64,30 @@ def identity(given: Given) -> Hashable:
     return tuple(x.spec if x.data is None else x.key for x in each(values_of(given)))
 
 
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """What a node computes. The kinds are in primitives.py."""
+
+    axes: tuple[int, ...] = ()  # those that it works along
+
+    def output_axis(self, position: int, axis: int) -> int | None:
+        """The output axis that maps one to one to this axis of an input, or None if its elements are mixed."""
+        return None if axis in self.axes else axis
+
+    def flops(self, inputs: Sequence[Value], output: Value) -> int:
+        """Only convolutions and matrix products count."""
+        return 0
+
+
 class Node(NamedTuple):
-    primitive: "Primitive"
+    primitive: Primitive
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     layers: tuple[str, ...]  # the user's layers that it computes
 
     @property
     def output(self) -> Value:
+        """The first one, which is the only one for most primitives."""
         return self.outputs[0]
 
 
@@ -84,6 +98,12 @@ class Graph(NamedTuple):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     conditions: tuple[Hashable, ...] = ()  # what a model's branches were chosen by, for these shapes
+    output_names: tuple[str, ...] = ()  # if the op returns a dict
+
+    @property
+    def result_specs(self) -> Specs:
+        specs = [y.spec for y in self.outputs]
+        return dict(zip(self.output_names, specs, strict=True)) if self.output_names else specs[0]
 
     def readers(self) -> Counter[Value]:
         """How many nodes read each value. Being an output counts as one more."""

@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import Field, PlainValidator, PrivateAttr, model_validator
 
 from clserve.errors import InputError
+from clserve.graph.batching.rebatching import rebatch
+from clserve.graph.batching.row_independence import keeps_rows_apart
 from clserve.graph.graph import Graph, Value, Values, identity, values_of
-from clserve.graph.row_independence import keeps_rows_apart
-from clserve.graph.signature import InputSpec
-from clserve.graph.stacking import stack
+from clserve.graph.input_spec import InputSpec
 from clserve.graph.tracer import Tracer
 from clserve.ops import Op
 from clserve.ops.batches import Batch, Given, Specs, each
@@ -20,7 +20,7 @@ from clserve.ops.fields import read_only
 from clserve.ops.spec import FLOAT64, Layout, Spec, as_nchw, from_nchw
 
 _SHAPES_KEPT = 256
-_PROBE_SIDES = 224, 256, 64  # for free axes, when the rows are followed through the model
+_PROBE_SIDES = 224, 256, 64  # sizes for free axes, to check that rows are independent
 _EXPORT_AGAIN = (
     "Export it again with a free batch axis: torch.onnx.export(..., dynamic_shapes=({0: 'batch'},)), "
     "or with dynamo=False, dynamic_axes={NAME: {0: 'batch'}}"
@@ -44,29 +44,29 @@ class Model(Op):
 
     @model_validator(mode="after")
     def _parse(self) -> Self:
-        from clserve.graph.onnx.network import Network
+        from clserve.graph.onnx.importer import Network
 
         self._network = Network(self.structure, dict(self.weights))
         return self
 
     def __repr_args__(self) -> Any:
-        return [("name", self.name), ("inputs", self._ports), ("outputs", self._network.outputs)]
+        return [("name", self.name), ("inputs", self._specs), ("outputs", self._network.outputs)]
 
     @property
-    def _ports(self) -> list[InputSpec]:
+    def _specs(self) -> list[InputSpec]:
         return list(self._network.inputs)
 
     @property
     def _inputs(self) -> Mapping[str, bool]:
-        return {port.name: port.is_parameter for port in self._ports}
+        return {spec.name: spec.is_parameter for spec in self._specs}
 
     @property
     def _takes_dict(self) -> bool:
-        return len(self._ports) != 1 or self._ports[0].is_parameter or self._ports[0].sizes == ()
+        return len(self._specs) != 1 or self._specs[0].is_parameter or self._specs[0].sizes == ()
 
     @property
     def _takes_doubles(self) -> bool:
-        return any(port.computed_dtype == FLOAT64 for port in self._ports)
+        return any(spec.computed_dtype == FLOAT64 for spec in self._specs)
 
     @property
     def _returns_dict(self) -> bool:
@@ -83,38 +83,38 @@ class Model(Op):
         return specs
 
     def _trace(self, tracer: Tracer, x: Values) -> Values:
-        turn = functools.partial(self._turned, tracer)
-        inputs = [value if port.is_parameter else turn(value, (0, 2, 3, 1)) for port, value in self._paired(x)]
-        inputs = [port.accept(tracer, value) for port, value in zip(self._ports, inputs, strict=True)]
-        outputs = [turn(y, (0, 3, 1, 2)) for y in self._trace_any_batch(tracer, inputs)]
+        reorder = functools.partial(self._transposed, tracer)
+        inputs = [value if spec.is_parameter else reorder(value, (0, 2, 3, 1)) for spec, value in self._paired(x)]
+        inputs = [spec.accept(tracer, value) for spec, value in zip(self._specs, inputs, strict=True)]
+        outputs = [reorder(y, (0, 3, 1, 2)) for y in self._trace_any_batch(tracer, inputs)]
         return dict(zip(self._network.outputs, outputs, strict=True)) if self._returns_dict else outputs[0]
 
     def _paired(self, x: Any) -> list[tuple[InputSpec, Any]]:
-        return list(zip(self._ports, each(x), strict=True))
+        return list(zip(self._specs, each(x), strict=True))
 
-    def _turned(self, tracer: Tracer, x: Value, order: tuple[int, ...]) -> Value:
+    def _transposed(self, tracer: Tracer, x: Value, order: tuple[int, ...]) -> Value:
         return tracer.transpose(x, order) if self.layout == "NHWC" and x.rank == 4 else x
 
     def _trace_any_batch(self, tracer: Tracer, inputs: list[Value]) -> list[Value]:
-        misfits = [(port, x) for port, x in zip(self._ports, inputs, strict=True) if not port.takes_rows_of(x)]
+        mismatched = [(spec, x) for spec, x in zip(self._specs, inputs, strict=True) if not spec.takes_rows_of(x)]
         is_empty = bool(inputs) and all(x.shape[:1] == (0,) for x in inputs)
-        if not misfits and not (is_empty and self.rows_independent):
+        if not mismatched and not (is_empty and self.rows_independent):
             return list(self._network.trace(tracer, inputs))
 
-        # No rows, too, are a stack of single ones: a model's own reshapes seldom allow for them.
+        # An empty batch is rebatched from one row too, since a model's own reshapes seldom allow for zero rows.
         reason = ""
-        if is_empty or (all(port.fixed_rows == 1 for port in self._ports) and len({x.shape[0] for x in inputs}) == 1):
+        if is_empty or (all(spec.fixed_rows == 1 for spec in self._specs) and len({x.shape[0] for x in inputs}) == 1):
             single = self._graph([x.spec.with_rows(1) for x in inputs])
             try:
-                return stack(tracer, single, inputs)
+                return rebatch(tracer, single, inputs)
             except InputError as error:
                 reason = f", and cannot take others since {error}"
-        elif any(port.is_parameter for port in self._ports):
+        elif any(spec.is_parameter for spec in self._specs):
             reason = ", and cannot take others since its weights or shapes are inputs"
-        port, x = misfits[0]
+        spec, x = mismatched[0]
         raise InputError(
-            f"the model was exported for batches of exactly {port.fixed_rows}{reason}. "
-            f"{port.name!r} has {x.shape[0]} rows. {_EXPORT_AGAIN}"
+            f"the model was exported for batches of exactly {spec.fixed_rows}{reason}. "
+            f"{spec.name!r} has {x.shape[0]} rows. {_EXPORT_AGAIN}"
         )
 
     def _graph(self, specs: list[Spec], trace: Callable[[Tracer, list[Value]], list[Value]] | None = None) -> Graph:
@@ -131,11 +131,11 @@ class Model(Op):
         return self._independent
 
     def _probe_rows(self) -> bool:
-        if not self._ports or any(port.is_parameter or not port.sizes for port in self._ports):
+        if not self._specs or any(spec.is_parameter or not spec.sizes for spec in self._specs):
             return False
 
         def trace(side: int, rows: int) -> Graph:
-            return self._graph([port.example(rows, side) for port in self._ports], self._trace_any_batch)
+            return self._graph([spec.example(rows, side) for spec in self._specs], self._trace_any_batch)
 
         for side in _PROBE_SIDES:
             with contextlib.suppress(InputError):
@@ -144,11 +144,11 @@ class Model(Op):
 
     def _reference(self, x: Batch) -> Batch:
         """From the `onnx` package's own evaluator, and so in the model's dtypes."""
-        from clserve.graph.onnx.host import evaluate_model
+        from clserve.graph.onnx.constants import evaluate_model
 
         arrays = {
-            port.name: (array if port.is_parameter else from_nchw(array, self.layout)).astype(port.dtype)
-            for port, array in self._paired(x)
+            spec.name: (array if spec.is_parameter else from_nchw(array, self.layout)).astype(spec.dtype)
+            for spec, array in self._paired(x)
         }
         if self.rows_independent and len(counts := set(map(len, each(x)))) == 1 and (rows := counts.pop()) > 1:
             feeds = [{name: array[row : row + 1] for name, array in arrays.items()} for row in range(rows)]
@@ -159,8 +159,12 @@ class Model(Op):
         return dict(zip(self._network.outputs, results, strict=True)) if self._returns_dict else results[0]
 
 
+def trace_model(model: Model, tracer: Tracer, inputs: Values) -> Values:
+    return model._trace(tracer, inputs)
+
+
 def model_inputs(model: Model) -> list[InputSpec]:
-    return model._ports
+    return model._specs
 
 
 def model_outputs(model: Model) -> list[str]:

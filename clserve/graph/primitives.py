@@ -4,25 +4,18 @@ Shapes are in a node's values, not here. All inputs have the rank of the output,
 `Gather`'s indices.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from clserve.graph.expression import NO_EPILOGUE, Epilogue, Expression
-from clserve.graph.graph import Value
-from clserve.ops import ConvBN, Op, Quantization
+from clserve.graph.graph import Primitive, Value
+from clserve.ops import Quantization
 from clserve.ops.fields import Pair
-
-
-@dataclass(frozen=True, eq=False)
-class Primitive:
-    axes: tuple[int, ...] = ()  # those that it works along
-
-    def carries(self, position: int, axis: int) -> int | None:
-        """The output axis that follows this axis of an input cell for cell, or None if its cells get mixed."""
-        return None if axis in self.axes else axis
+from clserve.ops.pad import Mode
+from clserve.ops.window import Axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +32,7 @@ class Expand(Primitive):
 class Transpose(Primitive):
     """`axes` is the new order."""
 
-    def carries(self, position: int, axis: int) -> int | None:
+    def output_axis(self, position: int, axis: int) -> int | None:
         return self.axes.index(axis)
 
 
@@ -60,8 +53,8 @@ class Gather(Primitive):
 
     checked: bool = False  # they come from the batch, and one outside the axis is an error
 
-    def carries(self, position: int, axis: int) -> int | None:
-        return self.axes[0] if position else super().carries(position, axis)
+    def output_axis(self, position: int, axis: int) -> int | None:
+        return self.axes[0] if position else super().output_axis(position, axis)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -78,22 +71,45 @@ class Reduce(Primitive):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Locate(Primitive):
+class ArgReduce(Primitive):
     """The index of the largest or smallest value."""
 
     largest: bool
     last: bool
 
 
-RescaleKind = Literal["softmax", "log_softmax", "standardize"]
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Softmax(Primitive):
+    log: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Rescale(Primitive):
-    """Shifts and scales each line by its own statistics."""
+class LayerNorm(Primitive):
+    """Along one axis, and without the scale and bias."""
 
-    kind: RescaleKind
-    epsilon: float = 0.0
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PadOrCrop(Primitive):
+    pairs: tuple[Pair, ...]  # (before, after) for each axis; a negative one crops
+    mode: Mode
+    fill: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WindowReduce(Primitive):
+    """Pooling over a sliding window."""
+
+    kind: ReduceKind
+    window: Axes
+    counts_padding: bool
+    zero_point: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScaleChannels(Primitive):
+    affine: np.ndarray  # a row of (scale, mean, 1 / std, 0) for each channel
 
 
 class Taps(NamedTuple):
@@ -114,21 +130,24 @@ class Resample(Primitive):
 class MatMul(Primitive):
     """`axes` are the last two. The others broadcast."""
 
-    def carries(self, position: int, axis: int) -> int | None:
+    def output_axis(self, position: int, axis: int) -> int | None:
         return None if axis == self.axes[1 - position] else axis
+
+    def flops(self, inputs: Sequence[Value], output: Value) -> int:
+        return 2 * output.spec.size * inputs[0].shape[-1]
 
 
 class Window(NamedTuple):
     size: Pair = (1, 1)
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
-    before: Pair = (0, 0)  # cells of padding, or those that a transposed convolution crops
+    before: Pair = (0, 0)  # elements of padding, or those that a transposed convolution crops
     transposed: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolve(Primitive):
-    """`epilogue(scale * sum + bias)`, where a second input is the epilogue's residual.
+    """`epilogue(scale * accumulator + bias)`. Inputs after the first are the epilogue's tensor operands.
 
     `axes` starts with the channels. With no other it is a dense layer, and with one other the height is 1.
     """
@@ -140,6 +159,7 @@ class Convolve(Primitive):
     groups: int = 1
     epilogue: Epilogue = NO_EPILOGUE
     quantization: Quantization | None = None
+    input_affine: np.ndarray | None = None  # that of a `ScaleChannels` to apply to the input first
 
     @property
     def in_channels(self) -> int:
@@ -152,6 +172,10 @@ class Convolve(Primitive):
     @property
     def filters_key(self) -> Hashable:
         return self.weight.key, self.groups, self.window.transposed, self.quantization and self.quantization.weight[1]
+
+    def flops(self, inputs: Sequence[Value], output: Value) -> int:
+        images, channels = (inputs[0], self.in_channels) if self.window.transposed else (output, self.out_channels)
+        return 2 * images.spec.size // channels * self.weight.spec.size
 
     def filters(self) -> np.ndarray:
         """The weight as OIHW, less its zero point."""
@@ -167,13 +191,10 @@ class Convolve(Primitive):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BatchNorm(Primitive):
-    """The second half of a `ConvBN` that cannot be folded. With training outputs it has four."""
+    """The second half of a `ConvBN` that cannot be folded. With training outputs it has four outputs."""
 
-    op: ConvBN
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Layer(Primitive):
-    """A `Pad`, a pooling or a `Normalize`, which kernels take as it is."""
-
-    op: Op
+    gamma: np.ndarray
+    beta: np.ndarray
+    statistics: tuple[np.ndarray, np.ndarray] | None  # the stored mean and variance, or None for the batch's own
+    epsilon: float
+    epilogue: Epilogue

@@ -9,8 +9,10 @@ import numpy as np
 from clserve.errors import InputError
 from clserve.graph import primitives as p
 from clserve.graph.expression import call
-from clserve.graph.graph import Graph, Node, Value, constant
-from clserve.ops import Op, Pad
+from clserve.graph.graph import Graph, Node, Primitive, Value, constant
+from clserve.ops import Normalize, Pad
+from clserve.ops.interface import fill_value, infer, pad_pairs, reduction_of, window_axes
+from clserve.ops.pooling import Pooling, WindowPooling
 from clserve.ops.spec import Spec, is_float, is_narrow_float
 
 Operand = Value | float
@@ -35,12 +37,12 @@ class Tracer:
         finally:
             self._layers = outer
 
-    def add(self, primitive: p.Primitive, inputs: Sequence[Value], *specs: Spec) -> tuple[Value, ...]:
+    def add(self, primitive: Primitive, inputs: Sequence[Value], *specs: Spec) -> tuple[Value, ...]:
         self.nodes.append(Node(primitive, tuple(inputs), tuple(map(Value, specs)), self._layers))
         return self.nodes[-1].outputs
 
     def emit(
-        self, primitive: p.Primitive, inputs: Sequence[Value], shape: Sequence[int], dtype: np.dtype | None = None
+        self, primitive: Primitive, inputs: Sequence[Value], shape: Sequence[int], dtype: np.dtype | None = None
     ) -> Value:
         return self.add(primitive, inputs, Spec(tuple(shape), inputs[0].dtype if dtype is None else dtype))[0]
 
@@ -75,11 +77,13 @@ class Tracer:
         x = self.with_rank(x, len(shape))
         return x if shape == x.shape else self.emit(p.Expand(), [x], shape)
 
-    def slice(self, x: Value, axis: int, cells: range) -> Value:
+    def slice(self, x: Value, axis: int, indices: range) -> Value:
         if x.data is not None:
-            return constant(x.data.take(np.array(cells, int), axis), x.dtype, (x.key, "slice", axis, cells))
-        primitive = p.Slice((axis,), start=cells.start if cells else 0, step=cells.step if len(cells) > 1 else 1)
-        return self.emit(primitive, [x], resized(x.shape, axis, len(cells)))
+            return constant(x.data.take(np.array(indices, int), axis), x.dtype, (x.key, "slice", axis, indices))
+        primitive = p.Slice(
+            (axis,), start=indices.start if indices else 0, step=indices.step if len(indices) > 1 else 1
+        )
+        return self.emit(primitive, [x], resized(x.shape, axis, len(indices)))
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         parts = [part for part in parts if part.spec.size] or parts
@@ -126,13 +130,10 @@ class Tracer:
             return self.expand(constant(nothing, x.dtype), shape)
         return self.emit(p.Reduce(tuple(sorted(axes)), kind=kind), [x], shape)
 
-    def locate(self, x: Value, axis: int, largest: bool, last: bool = False) -> Value:
+    def arg_reduce(self, x: Value, axis: int, largest: bool, last: bool = False) -> Value:
         if x.shape[axis] == 0:
             raise InputError(f"axis {axis} is empty")
-        return self.emit(p.Locate((axis,), largest=largest, last=last), [x], resized(x.shape, axis, 1), INT64)
-
-    def rescale(self, kind: p.RescaleKind, x: Value, axis: int, epsilon: float = 0.0) -> Value:
-        return self.emit(p.Rescale((axis,), kind=kind, epsilon=epsilon), [x], x.shape)
+        return self.emit(p.ArgReduce((axis,), largest=largest, last=last), [x], resized(x.shape, axis, 1), INT64)
 
     def matmul(self, a: Value, b: Value) -> Value:
         """Of matrices, or stacks of them. A constant `b` makes it a dense layer."""
@@ -146,11 +147,32 @@ class Tracer:
         rank = len(shape)
         return self.emit(p.MatMul((rank - 2, rank - 1)), [self.with_rank(a, rank), self.with_rank(b, rank)], shape)
 
-    def layer(self, op: Op, x: Value) -> Value:
-        y = op._infer(x.spec)
+    def layer(self, op: Pad | Pooling | Normalize, x: Value) -> Value:
+        y = infer(op, x.spec)
         assert isinstance(y, Spec)
-        pairs = op._pairs(x.rank) if isinstance(op, Pad) else ((0, 0), (1, 1), (1, 1), (1, 1))
-        return self.add(p.Layer(tuple(axis for axis, pair in enumerate(pairs) if pair != (0, 0)), op=op), [x], y)[0]
+        return self.add(_primitive_of(op, x), [x], y)[0]
+
+
+def _primitive_of(op: Pad | Pooling | Normalize, x: Value) -> Primitive:
+    match op:
+        case Pad():
+            pairs = pad_pairs(op, x.rank)
+            axes = tuple(axis for axis, pair in enumerate(pairs) if pair != (0, 0))
+            return p.PadOrCrop(axes, pairs=pairs, mode=op.mode, fill=fill_value(op, x.dtype))
+        case Normalize():
+            mean, std = (np.broadcast_to(values, x.shape[1]) for values in (op.mean, op.std))
+            with np.errstate(over="ignore"):
+                affine = np.stack(np.broadcast_arrays(op.scale, mean, 1 / std, 0), axis=1).astype(np.float32)
+            return p.ScaleChannels((1, 2, 3), affine=affine)
+        case WindowPooling():
+            return p.WindowReduce(
+                (1, 2, 3),
+                kind=reduction_of(op),
+                window=window_axes(op, (x.shape[2], x.shape[3])),
+                counts_padding=getattr(op, "count_include_pad", False),
+                zero_point=op.zero_point,
+            )
+    return p.Reduce((2, 3), kind=reduction_of(op))
 
 
 def axis_of(x: Value, axis: int) -> int:

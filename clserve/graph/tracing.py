@@ -4,13 +4,14 @@ import numpy as np
 
 from clserve.errors import InputError
 from clserve.graph import primitives as p
-from clserve.graph.expression import NO_EPILOGUE, epilogue_of
+from clserve.graph.expression import NO_EPILOGUE, epilogue_of, requantizing
 from clserve.graph.graph import Graph, Value, Values, constant, values_of
-from clserve.graph.model import Model
+from clserve.graph.model import Model, trace_model
 from clserve.graph.tracer import Tracer
-from clserve.ops import ConvBN, Deconv, Normalize, Op, Pad, Sequential
+from clserve.ops import ConvBN, Deconv, Normalize, Op, Pad
 from clserve.ops.batches import Given, each
 from clserve.ops.convolution import Convolution
+from clserve.ops.interface import infer, layers_of, quantization_of, scale_and_bias, window_axes
 from clserve.ops.pooling import Pooling
 from clserve.ops.quantization import multipliers, output_range
 from clserve.ops.spec import FLOAT32, Spec
@@ -20,15 +21,16 @@ def graph_of(op: Op, given: Given) -> Graph:
     """Its inputs are those that go to the device, and its outputs are in the order of the op's results."""
     tracer, inputs = Tracer(), values_of(given)
     outputs = inputs
-    for layer in op._leaves() if isinstance(op, Sequential) else [op]:
+    for layer in layers_of(op):
         with tracer.naming(layer.label):
             outputs = _trace(tracer, layer, outputs)
-    return tracer.graph((x for x in each(inputs) if x.data is None), each(outputs))
+    graph = tracer.graph((x for x in each(inputs) if x.data is None), each(outputs))
+    return graph._replace(output_names=tuple(outputs)) if isinstance(outputs, dict) else graph
 
 
 def _trace(tracer: Tracer, op: Op, x: Values) -> Values:
     if isinstance(op, Model):
-        return op._trace(tracer, x)
+        return trace_model(op, tracer, x)
     assert isinstance(x, Value)
     match op:
         case ConvBN() if op.batch_stats or op.training_outputs:
@@ -41,35 +43,38 @@ def _trace(tracer: Tracer, op: Op, x: Values) -> Values:
 
 
 def _convolve(tracer: Tracer, op: Convolution, x: Value, sums_only: bool = False) -> Value:
-    y = each(op._infer(x.spec))[0]
-    down, across = op._axes((x.shape[2], x.shape[3]))
-    scale, bias, epilogue = np.ones(y.shape[1]), op._offsets(), epilogue_of(op.activation)
-    if sums_only:
-        y, epilogue = Spec(y.shape, FLOAT32), NO_EPILOGUE
-    elif isinstance(op, ConvBN):
-        scale, bias = op._as_affine()
-    elif quantization := op._quantization:
+    y = each(infer(op, x.spec))[0]
+    down, across = window_axes(op, (x.shape[2], x.shape[3]))
+    (scale, bias), epilogue = scale_and_bias(op, fold_batch_norm=not sums_only), epilogue_of(op.activation)
+    if sums_only:  # statistics are never measured on rounded values
+        y, epilogue = Spec(y.shape, FLOAT32), NO_EPILOGUE._replace(dtype=FLOAT32)
+    if quantization := quantization_of(op):
         scale = scale * multipliers(quantization)
-        low, high = (
-            float(bound - quantization.output[1]) for bound in output_range(quantization, op.activation, y.dtype)
-        )
-        epilogue = epilogue._replace(operands=("sum", low, high))
+        epilogue = requantizing(*output_range(quantization, op.activation, y.dtype), quantization.output[1], y.dtype)
+    size, before = (down.kernel, across.kernel), (down.before, across.before)
     primitive = p.Convolve(
         (1, 2, 3),
         weight=constant(op.weight, key=op.fingerprint),
         scale=scale,
         bias=bias,
-        window=p.Window(op._kernel_size, op.stride, op.dilation, (down.before, across.before), isinstance(op, Deconv)),
+        window=p.Window(size, op.stride, op.dilation, before, isinstance(op, Deconv)),
         groups=op.groups,
         epilogue=epilogue,
-        quantization=op._quantization,
+        quantization=quantization,
     )
     return tracer.add(primitive, [x], y)[0]
 
 
 def _convolve_and_normalize(tracer: Tracer, op: ConvBN, x: Value) -> Values:
-    specs, sums = op._infer(x.spec), _convolve(tracer, op, x, sums_only=True)
-    primitive = p.BatchNorm((0, 1, 2, 3), op=op)
+    specs, sums = infer(op, x.spec), _convolve(tracer, op, x, sums_only=True)
+    primitive = p.BatchNorm(
+        (0, 1, 2, 3),
+        gamma=op.gamma,
+        beta=op.beta,
+        statistics=None if op.mean is None or op.var is None else (op.mean, op.var),
+        epsilon=op.eps,
+        epilogue=epilogue_of(op.activation),
+    )
     if isinstance(specs, Spec):
         return tracer.add(primitive, [sums], specs)[0]
     if x.spec.size == 0:

@@ -1,1 +1,1 @@
-"""How a node runs: each `.cl` file lies beside the module that picks its tiles and describes its launches."""
+"""One folder for each kind of kernel: its `.cl` files, and the lowering that picks their tiles and launches them."""

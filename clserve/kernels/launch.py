@@ -64,11 +64,11 @@ def small_constant(array: np.ndarray) -> Constant:
     return Constant(array.tobytes(), lambda: array)
 
 
-# Passed by value. A tuple is a C struct of 32-bit members, and bytes pass as they are.
-Value = int | float | bytes | tuple["Value", ...]
+# A tuple is a C struct of 32-bit members, and bytes pass as they are.
+ByValue = int | float | bytes | tuple["ByValue", ...]
 
 
-def pack(value: Value) -> bytes:
+def pack(value: ByValue) -> bytes:
     if isinstance(value, bytes):
         return value
     if isinstance(value, tuple):
@@ -79,8 +79,8 @@ def pack(value: Value) -> bytes:
     return struct.pack("=i" if value < 0 else "=I", value)
 
 
-class Work(NamedTuple):
-    """What a launch is for."""
+class NodeInfo(NamedTuple):
+    """The node that a launch helps to compute, for profiles and errors."""
 
     layers: tuple[str, ...] = ()
     flops: int = 0
@@ -90,8 +90,9 @@ class Launch(NamedTuple):
     program: Program
     groups: tuple[int, ...]
     group_size: int  # work-items in a group, all along the first dimension
-    arguments: tuple[Memory | Constant | Value, ...]
-    work: Work = Work()
+    arguments: tuple[Memory | Constant | ByValue, ...]
+    node: NodeInfo = NodeInfo()
+    is_vendor_specific: bool = False  # its result is checked against the reference on first use
 
 
 class Divisor(NamedTuple):

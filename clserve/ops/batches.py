@@ -63,7 +63,7 @@ def _single_array(batch: object) -> np.ndarray:
 
 def _numbers(given: object, fewest_axes: int) -> np.ndarray:
     if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
-        raise InputError("expected a plain array, got one with masked cells. Pass batch.filled(value)")
+        raise InputError("expected a plain array, got one with masked elements. Pass batch.filled(value)")
     try:
         array = to_numpy(given)
     except ValueError as error:

@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from clserve.errors import InputError
 from clserve.ops.convolution import Convolution, Quantizable
-from clserve.ops.fields import CellsPair, Pair
+from clserve.ops.fields import CountPair, Pair
 from clserve.ops.limits import MAX_DECONV_STRIDE
 from clserve.ops.window import AXIS_NAMES, Axes, Axis, span
 
@@ -15,7 +15,7 @@ from clserve.ops.window import AXIS_NAMES, Axes, Axis, span
 class Deconv(Convolution, Quantizable):
     """A 2-D transposed convolution with an IOHW `weight`, as `torch.nn.ConvTranspose2d`."""
 
-    output_padding: CellsPair = (0, 0)
+    output_padding: CountPair = (0, 0)
 
     @model_validator(mode="after")
     def _check_stride(self) -> Self:
@@ -41,7 +41,7 @@ class Deconv(Convolution, Quantizable):
         return grouped.swapaxes(1, 2).reshape(self._out_channels, -1, *self._kernel_size)
 
     def _axes(self, sizes: Pair) -> Axes:
-        """`before` and `after` are the cells cropped from the full result."""
+        """`before` and `after` are the elements cropped from the full result."""
 
         def along(index: int) -> Axis:
             size, stride = sizes[index], self.stride[index]
@@ -54,7 +54,7 @@ class Deconv(Convolution, Quantizable):
                 before, after = self.padding[index]
             if full <= before + after:
                 raise InputError(
-                    f"the {AXIS_NAMES[index]} of {size} is too small: padding crops {before + after} cells "
+                    f"the {AXIS_NAMES[index]} of {size} is too small: padding crops {before + after} elements "
                     f"from a result of {full}. Use larger images or less padding"
                 )
             return Axis(size, full - before - after, kernel, stride, dilation, before, after)

@@ -92,8 +92,8 @@ Flag = Annotated[bool, Field(strict=True), BeforeValidator(plain)]
 OneOrMore = BeforeValidator(_listed)
 
 _Step = Annotated[int, Field(strict=True, ge=1, le=MAX_WINDOW), BeforeValidator(plain)]
-_Cells = Annotated[int, Field(strict=True, ge=0, le=MAX_WINDOW), BeforeValidator(plain)]
+_Count = Annotated[int, Field(strict=True, ge=0, le=MAX_WINDOW), BeforeValidator(plain)]
 StepPair = Annotated[tuple[_Step, _Step], BeforeValidator(_pair)]
-CellsPair = Annotated[tuple[_Cells, _Cells], BeforeValidator(_pair)]
+CountPair = Annotated[tuple[_Count, _Count], BeforeValidator(_pair)]
 Padding = Annotated[tuple[Pair, Pair] | Literal["same"], PlainValidator(_padding)]
 RealArray = Annotated[np.ndarray, PlainValidator(real_array)]

@@ -18,13 +18,13 @@ MODE_ALIASES = {"replicate": "edge", "circular": "wrap"}
 
 
 def _pads(value: object) -> int | tuple[Pair, ...]:
-    def side(cells: object) -> int:
-        if not is_whole(cells := plain(cells)):
-            raise ValueError(f"expected whole numbers, got {cells!r:.80}")
-        assert isinstance(cells, int)
-        if abs(cells) > MAX_PAD:
-            raise ValueError(f"{cells} cells on one side are past the limit of {MAX_PAD}")
-        return cells
+    def side(elements: object) -> int:
+        if not is_whole(elements := plain(elements)):
+            raise ValueError(f"expected whole numbers, got {elements!r:.80}")
+        assert isinstance(elements, int)
+        if abs(elements) > MAX_PAD:
+            raise ValueError(f"{elements} elements on one side are past the limit of {MAX_PAD}")
+        return elements
 
     value = plain(value)
     if not isinstance(value, list | tuple):
@@ -51,7 +51,7 @@ def _number(value: object) -> int | float | complex:
 
 
 class Pad(Op):
-    """Adds cells around a tensor, as `numpy.pad`. Negative `pads` crop, and do so first.
+    """Adds elements around a tensor, as `numpy.pad`. Negative `pads` crop, and do so first.
 
     For 4-D arrays the pairs are in the order N, C, H, W, and an int or two pairs mean height and width.
     """
@@ -99,9 +99,9 @@ class Pad(Op):
             name = f"axis {'NCHW'[axis] if len(x.shape) == 4 else axis}"
             kept = size + min(before, 0) + min(after, 0)
             if kept < 0:
-                raise InputError(f"{name} has {size} cells, too few to crop {size - kept}")
+                raise InputError(f"{name} has {size} elements, too few to crop {size - kept}")
             if kept == 0 and max(before, after) > 0 and self.mode != "constant":
-                raise InputError(f"{name} has no cells left for mode={self.mode!r} to repeat")
+                raise InputError(f"{name} has no elements left for mode={self.mode!r} to repeat")
             shape.append(size + before + after)
         self._fill(x.dtype)
         return Spec(tuple(shape), x.dtype)

@@ -69,7 +69,7 @@ class WindowPooling(Pooling):
         if self.padding != "same":
             for (before, _), kernel, dilation in zip(self.padding, self.kernel_size, self.dilation, strict=True):
                 if before >= span(kernel, dilation):
-                    raise ValueError(f"padding of {before} leaves the first window with no real cell")
+                    raise ValueError(f"padding of {before} leaves the first window with no real element")
         return self
 
     @property
@@ -84,7 +84,7 @@ class WindowPooling(Pooling):
         for name, axis in zip(AXIS_NAMES, axes, strict=True):
             if _has_empty_window(axis):
                 raise InputError(
-                    f"with a {name} of {axis.size}, a window would hold no real cell, only padding. "
+                    f"with a {name} of {axis.size}, a window would hold no real element, only padding. "
                     "Use larger images or less padding"
                 )
         return down.out, across.out

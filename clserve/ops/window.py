@@ -7,7 +7,7 @@ import numpy as np
 
 from clserve.errors import InputError
 from clserve.ops.fields import Pair
-from clserve.ops.limits import MAX_WINDOW, MAX_WINDOW_CELLS
+from clserve.ops.limits import MAX_WINDOW, MAX_WINDOW_ELEMENTS
 
 
 class Axis(NamedTuple):
@@ -37,9 +37,9 @@ def span(kernel: int, dilation: int) -> int:
 def check_window(kernel: Pair, dilation: Pair) -> None:
     widest = max(map(span, kernel, dilation))
     if widest > MAX_WINDOW:
-        raise ValueError(f"the dilated window spans {widest} cells; the limit is {MAX_WINDOW}")
-    if kernel[0] * kernel[1] > MAX_WINDOW_CELLS:
-        raise ValueError(f"the window has {kernel[0] * kernel[1]} cells; the limit is {MAX_WINDOW_CELLS}")
+        raise ValueError(f"the dilated window spans {widest} elements; the limit is {MAX_WINDOW}")
+    if kernel[0] * kernel[1] > MAX_WINDOW_ELEMENTS:
+        raise ValueError(f"the window has {kernel[0] * kernel[1]} elements; the limit is {MAX_WINDOW_ELEMENTS}")
 
 
 def slide(
@@ -71,7 +71,7 @@ def slide(
 
 
 def taps(x: np.ndarray, axes: Axes, fill: float = 0) -> Iterator[tuple[int, int, np.ndarray]]:
-    """For each cell of the window, the input value under it at every output position."""
+    """For each element of the window, the input value under it at every output position."""
     pads = [(a.before, max(0, (a.out - 1) * a.stride + a.span - a.size - a.before)) for a in axes]
     padded = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=fill)
     down, across = axes

@@ -12,14 +12,16 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
+from clserve.compiler.launch_list import LaunchList
 from clserve.errors import DeviceError
-from clserve.kernels.recipe import Recipe
-from clserve.kernels.target import Precision, Target, check_precision
+from clserve.graph.target import Precision, Target, check_precision
 from clserve.ops import Op
 from clserve.ops.base import require_op
 from clserve.ops.batches import Batch, as_batch, check_layout, each
+from clserve.ops.interface import named_inputs
 from clserve.ops.spec import Layout, Spec
 from clserve.runtime.build.programs import BuildError, Programs, Source
+from clserve.runtime.compute_queue import QueuedCalls
 from clserve.runtime.device.discovery import opencl_device
 from clserve.runtime.device.first_use_check import tensor_core_fault
 from clserve.runtime.device.opencl import cl, open_context, refuse_forked_child
@@ -27,13 +29,12 @@ from clserve.runtime.device.traits import target_of
 from clserve.runtime.devices import Device
 from clserve.runtime.memory.buffers import BufferPool, DeviceMemory
 from clserve.runtime.memory.host_arrays import HostArrays
-from clserve.runtime.memory.transfers import Lane, SharedLane, StagedLane
+from clserve.runtime.memory.transfers import SharedStream, StagedStream, TransferStream
 from clserve.runtime.plan import Plan
-from clserve.runtime.planner import Planner, Rows, Schedule
+from clserve.runtime.planner import Planner, Rows, SlicedPlan
 from clserve.runtime.profile import Profile
-from clserve.runtime.turns import Turns
 
-_LANES = 3  # one call each in upload, compute and download
+_STREAMS = 3  # one call each in upload, compute and download
 _PROFILED_RUNS = 6  # the first is a warm-up
 
 
@@ -42,19 +43,19 @@ class PreparedCall(NamedTuple):
 
     inputs: list[np.ndarray]  # those that go to the device
     layout: Layout
-    schedule: Schedule
+    sliced_plan: SlicedPlan
     compile_seconds: float
     programs: Counter[Source]
 
 
-class Outcome(NamedTuple):
+class ExecutionResult(NamedTuple):
     result: Batch
     seconds: dict[str, float]  # compile, upload, compute and download
     programs: dict[str, int]  # by where they came from
 
 
 class Engine:
-    """Safe to share between threads. Their transfers overlap, and their kernels take turns."""
+    """Safe to share between threads. Their transfers overlap, and their kernels run one call after another."""
 
     def __init__(self, device: Device, precision: Precision = "fp32") -> None:
         check_precision(precision)
@@ -69,10 +70,10 @@ class Engine:
         self._host_arrays = HostArrays()
         self._planning = threading.Lock()
         self._enqueuing = threading.Lock()
-        self._turns = Turns()
-        self._lanes: queue.LifoQueue[Lane | None] = queue.LifoQueue()
-        for _ in range(_LANES):
-            self._lanes.put(None)  # made when first needed
+        self._queued = QueuedCalls()
+        self._streams: queue.LifoQueue[TransferStream | None] = queue.LifoQueue()
+        for _ in range(_STREAMS):
+            self._streams.put(None)  # made when first needed
         self._vendor_path_checked = False
 
     @property
@@ -92,53 +93,53 @@ class Engine:
         op = require_op(op)
         arrays = as_batch(op, batch)
         check_layout(layout)
-        schedule = self._planner.cached(op, arrays, layout)  # a warm call does not wait for another's compiling
-        if schedule and (self._vendor_path_checked or not schedule.uses_tensor_cores):
+        sliced_plan = self._planner.cached(op, arrays, layout)  # a warm call does not wait for another's compiling
+        if sliced_plan and (self._vendor_path_checked or not sliced_plan.is_vendor_specific):
             return PreparedCall(
-                _device_inputs(op, arrays), layout, schedule, 0.0, Counter({"memory": schedule.program_count})
+                _device_inputs(op, arrays), layout, sliced_plan, 0.0, Counter({"memory": sliced_plan.program_count})
             )
         with self._planning, self._translated_errors():
             if self._planner.target.tensor_cores:
                 return self._prepare_with_fallback(op, arrays, layout)
             return self._plan(op, arrays, layout)
 
-    def prepare_recipe(self, recipe: Recipe, inputs: list[np.ndarray], result: Spec) -> PreparedCall:
+    def prepare_launches(self, launch_list: LaunchList, inputs: list[np.ndarray], result: Spec) -> PreparedCall:
         """For launches that are not a whole op's."""
         with self._planning, self._translated_errors():
-            plan = self._planner.plan(recipe, Counter())
+            plan = self._planner.bind(launch_list, Counter())
         return PreparedCall(
-            inputs, "NCHW", Schedule(tuple(x.dtype for x in inputs), result, [(..., plan)]), 0.0, Counter()
+            inputs, "NCHW", SlicedPlan(tuple(x.dtype for x in inputs), result, [(..., plan)]), 0.0, Counter()
         )
 
-    def execute(self, call: PreparedCall, on_start: Callable[[], None] | None = None) -> Outcome:
+    def execute(self, call: PreparedCall, on_start: Callable[[], None] | None = None) -> ExecutionResult:
         """`on_start` is called each time that the batch, or a slice of it, gets the device to itself."""
-        specs = call.schedule.results
+        specs = call.sliced_plan.results
         seconds = {"compile": call.compile_seconds, "upload": 0.0, "compute": 0.0, "download": 0.0}
         with self._translated_errors():
             results = [self._host_arrays.empty(y.stored_shape(call.layout), y.dtype) for y in each(specs)]
-            for rows, plan in call.schedule.slices:
-                with self._lane() as lane:
+            for rows, plan in call.sliced_plan.slices:
+                with self._stream() as stream:
                     reports = plan.reports()
                     parts = [result[rows] for result in results] + reports
                     start = time.perf_counter()
-                    buffers = lane.upload(_contiguous_inputs(call, rows), parts)
+                    buffers = stream.upload(_contiguous_inputs(call, rows), parts)
                     seconds["upload"] += time.perf_counter() - start
-                    seconds["compute"] += _elapsed(self._compute(plan, lane, buffers, on_start)[0])
+                    seconds["compute"] += _elapsed(self._compute(plan, stream, buffers, on_start)[0])
                     start = time.perf_counter()
-                    lane.download(buffers[-len(parts) :], parts)
+                    stream.download(buffers[-len(parts) :], parts)
                     seconds["download"] += time.perf_counter() - start
                 plan.check(reports)
         result = dict(zip(specs, results, strict=True)) if isinstance(specs, dict) else results[0]
-        return Outcome(result, seconds, {source: call.programs[source] for source in get_args(Source)})
+        return ExecutionResult(result, seconds, {source: call.programs[source] for source in get_args(Source)})
 
     def time_resident(self, call: PreparedCall, runs: int) -> list[float]:
         """The device's seconds for each of `runs` back-to-back replays, with the data already on it."""
-        ((rows, plan),) = call.schedule.slices
+        ((rows, plan),) = call.sliced_plan.slices
         return [_elapsed(events) for events in self._replay(call, rows, plan, runs)]
 
     def profile(self, call: PreparedCall) -> Profile:
         launches = []
-        for rows, plan in call.schedule.slices:
+        for rows, plan in call.sliced_plan.slices:
             times = [
                 [_elapsed([event]) for event in events] for events in self._replay(call, rows, plan, _PROFILED_RUNS)
             ]
@@ -146,12 +147,12 @@ class Engine:
         return Profile(launches)
 
     def _replay(self, call: PreparedCall, rows: Rows, plan: Plan, runs: int) -> list[list[cl.Event]]:
-        results = [np.empty(y.shape, y.dtype)[rows] for y in each(call.schedule.results)] + plan.reports()
-        with self._translated_errors(), self._lane() as lane:
-            return self._compute(plan, lane, lane.upload(_contiguous_inputs(call, rows), results), runs=runs)
+        results = [np.empty(y.shape, y.dtype)[rows] for y in each(call.sliced_plan.results)] + plan.reports()
+        with self._translated_errors(), self._stream() as stream:
+            return self._compute(plan, stream, stream.upload(_contiguous_inputs(call, rows), results), runs=runs)
 
     def time_copy(self, nbytes: int, runs: int) -> list[float]:
-        """The device's seconds for each of `runs` copies within its memory: the yardstick for pad and pooling."""
+        """The device's seconds for each of `runs` copies within its memory: the baseline for pad and pooling."""
         with self._translated_errors(), self._enqueuing:
             source, target = self._scratch.take([nbytes, nbytes])
             cl.enqueue_copy(
@@ -163,8 +164,8 @@ class Engine:
 
     def _plan(self, op: Op, arrays: Batch, layout: Layout) -> PreparedCall:
         start, sources = time.perf_counter(), Counter[Source]()
-        schedule = self._planner.schedule(op, arrays, layout, sources)
-        return PreparedCall(_device_inputs(op, arrays), layout, schedule, time.perf_counter() - start, sources)
+        sliced_plan = self._planner.get(op, arrays, layout, sources)
+        return PreparedCall(_device_inputs(op, arrays), layout, sliced_plan, time.perf_counter() - start, sources)
 
     def _prepare_with_fallback(self, op: Op, arrays: Batch, layout: Layout) -> PreparedCall:
         target = self._planner.target
@@ -178,7 +179,7 @@ class Engine:
 
         try:
             call = self._plan(op, arrays, layout)
-            if self._vendor_path_checked or not call.schedule.uses_tensor_cores:
+            if self._vendor_path_checked or not call.sliced_plan.is_vendor_specific:
                 return call
             start = time.perf_counter()
             fault = tensor_core_fault(target, run)
@@ -204,19 +205,19 @@ class Engine:
     def _compute(
         self,
         plan: Plan,
-        lane: Lane,
+        stream: TransferStream,
         buffers: Sequence[cl.Buffer],
         on_start: Callable[[], None] | None = None,
         runs: int = 1,
     ) -> list[list[cl.Event]]:
-        """The queue runs in order, so a call lines up its kernels behind another's, and the device does not idle."""
+        """The queue runs in order, so a call enqueues its kernels behind another's, and the device does not idle."""
         try:
-            with contextlib.ExitStack() as turn:
+            with contextlib.ExitStack() as stack:
                 with self._enqueuing:
-                    turn.enter_context(self._turns.in_line(on_start or (lambda: None)))
+                    stack.enter_context(self._queued.enqueued(on_start or (lambda: None)))
                     with_scratch = [*buffers, *self._scratch.take(plan.scratch_sizes)]
                     replays = [plan.enqueue(self._queue, with_scratch) for _ in range(runs)]
-                    reads = lane.follow_kernels(self._queue, buffers[plan.input_count :])
+                    reads = stream.follow_kernels(self._queue, buffers[plan.input_count :])
                     self._queue.flush()
                 cl.wait_for_events([event for events in (*replays, reads) for event in events])  # raises on a failure
         except BaseException:
@@ -225,18 +226,18 @@ class Engine:
         return replays
 
     @contextlib.contextmanager
-    def _lane(self) -> Iterator[Lane]:
-        lane = self._lanes.get()
+    def _stream(self) -> Iterator[TransferStream]:
+        stream = self._streams.get()
         try:
-            lane = lane or (SharedLane if self._planner.target.is_cpu else StagedLane)(self._memory)
-            yield lane
+            stream = stream or (SharedStream if self._planner.target.is_cpu else StagedStream)(self._memory)
+            yield stream
         except cl.Error:
-            lane = None  # its memory may be what the device is short of
+            stream = None  # its memory may be what the device is short of
             with self._enqueuing:
                 self._scratch.clear()
             raise
         finally:
-            self._lanes.put(lane)
+            self._streams.put(stream)
 
     @contextlib.contextmanager
     def _translated_errors(self) -> Iterator[None]:
@@ -249,14 +250,15 @@ class Engine:
 
 
 def _device_inputs(op: Op, batch: Batch) -> list[np.ndarray]:
-    return [x for name, x in batch.items() if not op._inputs[name]] if isinstance(batch, dict) else [batch]
+    return [x for name, x in batch.items() if not named_inputs(op)[name]] if isinstance(batch, dict) else [batch]
 
 
 def _contiguous_inputs(call: PreparedCall, rows: Rows) -> list[np.ndarray]:
-    parts = [x if index in call.schedule.unsliced else x[rows] for index, x in enumerate(call.inputs)]
+    parts = [x if index in call.sliced_plan.unsliced else x[rows] for index, x in enumerate(call.inputs)]
     with np.errstate(over="ignore"):
         return [
-            np.require(x, dtype, ("C", "ALIGNED")) for x, dtype in zip(parts, call.schedule.input_dtypes, strict=True)
+            np.require(x, dtype, ("C", "ALIGNED"))
+            for x, dtype in zip(parts, call.sliced_plan.input_dtypes, strict=True)
         ]
 
 

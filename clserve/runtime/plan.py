@@ -1,27 +1,30 @@
-"""A recipe made ready for one device: compiled, with its weights uploaded and its fixed arguments set."""
+"""A launch list made ready for one device: compiled, with its weights uploaded and its fixed arguments set."""
 
 import linecache
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from clserve.compiler.launch_list import LaunchList
 from clserve.errors import InputError
-from clserve.kernels.launch import Constant, Launch, Memory, Program, Work, pack
-from clserve.kernels.recipe import Recipe
+from clserve.kernels.launch import Constant, Launch, Memory, NodeInfo, Program, pack
 from clserve.runtime.build.programs import Programs, Source
 from clserve.runtime.device.opencl import cl
 from clserve.runtime.memory.buffers import DeviceMemory
 from clserve.runtime.profile import LaunchProfile
 
+# The kernels that a profile lists under another name than their own.
+_FAMILIES = {"simd_pointwise": "simd", "simd_winograd": "simd", "depthwise_taps": "depthwise"}
+_FAMILIES |= {"arg_reduce": "locate", "normalize_rows": "rescale"}
 
-class _Step(NamedTuple):
+
+class _BoundLaunch(NamedTuple):
     kernel: cl.Kernel
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
-    work: Work
+    node: NodeInfo
     nbytes: int
     tensors: list[tuple[int, int]]  # an argument's position, and which of a run's buffers it takes
 
@@ -29,22 +32,25 @@ class _Step(NamedTuple):
 class Plan:
     """It owns no tensor memory, so all plans share one pool. A `cl.Kernel` is for one thread at a time."""
 
-    def __init__(self, recipe: Recipe, programs: Programs, memory: DeviceMemory, sources: Counter[Source]) -> None:
-        # The recipe itself is not kept: it would keep the host's copy of the weights alive.
-        self.programs = [launch.program for launch in recipe.launches]
-        self.input_count = len(recipe.inputs)
-        self.scratch_sizes = recipe.scratch.sizes
-        self._index_checks = recipe.index_checks
-        external = (*recipe.inputs, *recipe.outputs)
+    def __init__(
+        self, launch_list: LaunchList, programs: Programs, memory: DeviceMemory, sources: Counter[Source]
+    ) -> None:
+        # The launch list itself is not kept: it would keep the host's copy of the weights alive.
+        self.programs = [launch.program for launch in launch_list.launches]
+        self.is_vendor_specific = any(launch.is_vendor_specific for launch in launch_list.launches)
+        self.input_count = len(launch_list.inputs)
+        self.scratch_sizes = launch_list.scratch.sizes
+        self._index_checks = launch_list.index_checks
+        external = (*launch_list.inputs, *launch_list.outputs)
         self._slots = {tensor: slot for slot, tensor in enumerate(external)}
-        self._slots |= {tensor: len(external) + slot for tensor, slot in recipe.scratch.slots.items()}
+        self._slots |= {tensor: len(external) + slot for tensor, slot in launch_list.scratch.slots.items()}
 
         built: dict[Program, cl.Program] = {}
-        self._steps: list[_Step] = []
+        self._steps: list[_BoundLaunch] = []
         with programs.building(dict.fromkeys(self.programs)) as get:
-            arguments = (argument for launch in recipe.launches for argument in launch.arguments)
+            arguments = (argument for launch in launch_list.launches for argument in launch.arguments)
             self.constants = [memory.constant(each) for each in arguments if isinstance(each, Constant)]
-            for launch in recipe.launches:
+            for launch in launch_list.launches:
                 if launch.program not in built:
                     built[launch.program], source = get(launch.program)
                     sources[source] += 1
@@ -52,7 +58,7 @@ class Plan:
         self.program_count = len(built)
         _forget_generated_sources()
 
-    def _bind(self, launch: Launch, program: cl.Program, memory: DeviceMemory) -> _Step:
+    def _bind(self, launch: Launch, program: cl.Program, memory: DeviceMemory) -> _BoundLaunch:
         kernel, tensors = cl.Kernel(program, launch.program.kernel_name), []
         sizes: dict[object, int] = {}
         for position, argument in enumerate(launch.arguments):
@@ -67,7 +73,7 @@ class Plan:
                 kernel.set_arg(position, pack(argument))
         first, *others = launch.groups
         grid = (first * launch.group_size, *others), (launch.group_size, *[1] * len(others))
-        return _Step(kernel, *grid, launch.work, sum(sizes.values()), tensors)
+        return _BoundLaunch(kernel, *grid, launch.node, sum(sizes.values()), tensors)
 
     def reports(self) -> list[np.ndarray]:
         """Host arrays for the outputs that follow the op's results."""
@@ -86,9 +92,9 @@ class Plan:
         """A node's arithmetic counts for its last launch: those before it only convert."""
         rows = []
         for index, (step, program, time) in enumerate(zip(self._steps, self.programs, seconds, strict=True)):
-            is_last = index + 1 == len(self._steps) or self._steps[index + 1].work is not step.work
-            family = re.sub("_(taps|pointwise|winograd)$", "", program.kernel_name)
-            rows.append(LaunchProfile(step.work.layers, family, time, step.work.flops * is_last, step.nbytes))
+            is_last = index + 1 == len(self._steps) or self._steps[index + 1].node is not step.node
+            family = _FAMILIES.get(program.kernel_name, program.kernel_name)
+            rows.append(LaunchProfile(step.node.layers, family, time, step.node.flops * is_last, step.nbytes))
         return rows
 
     def enqueue(self, queue: cl.CommandQueue, buffers: Sequence[cl.Buffer]) -> list[cl.Event]:

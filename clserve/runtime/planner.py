@@ -2,36 +2,37 @@
 
 import functools
 import gc
+import threading
 from collections import Counter
 from collections.abc import Callable
 from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
+from clserve.compiler.launch_list import LaunchList, compile_graph
 from clserve.errors import InputError
-from clserve.graph.graph import Graph, identity, values_of
-from clserve.graph.passes import optimize
-from clserve.graph.row_independence import keeps_rows_apart
+from clserve.graph.batching.row_independence import keeps_rows_apart
+from clserve.graph.graph import Graph, identity
+from clserve.graph.target import Target
 from clserve.graph.tracing import graph_of
-from clserve.kernels.recipe import Recipe, make_recipe
-from clserve.kernels.target import Target
-from clserve.ops import Op
+from clserve.ops import Op, Pad
 from clserve.ops.batches import Batch, Given, Specs, check_batch, describe, each
+from clserve.ops.interface import layers_of, takes_doubles
 from clserve.ops.spec import FLOAT32, FLOAT64, Layout, Spec
 from clserve.runtime.build.programs import Programs, Source
 from clserve.runtime.device.capacity import Capacity, check_host_memory
-from clserve.runtime.lru import Lru
 from clserve.runtime.memory.buffers import DeviceMemory
 from clserve.runtime.plan import Plan
 
-_SCHEDULES = 128
+_PLANS_KEPT = 128
 _GPU_WEIGHT_BYTES, _CPU_WEIGHT_BYTES = 4 << 30, 2 << 30  # a CPU's are host memory
 
 Rows = slice | EllipsisType
 
 
-class Schedule(NamedTuple):
+class SlicedPlan(NamedTuple):
     """How one op runs on batches of one shape."""
 
     input_dtypes: tuple[np.dtype, ...]  # as the device takes them
@@ -48,8 +49,8 @@ class Schedule(NamedTuple):
         return sum(held.nbytes for held in {held for _, plan in self.slices for held in plan.constants})
 
     @property
-    def uses_tensor_cores(self) -> bool:
-        return any(program.kernel_name == "tensor_core" for _, plan in self.slices[:1] for program in plan.programs)
+    def is_vendor_specific(self) -> bool:
+        return any(plan.is_vendor_specific for _, plan in self.slices)
 
 
 class Planner:
@@ -63,50 +64,61 @@ class Planner:
         self._weight_bytes = min(_CPU_WEIGHT_BYTES if target.is_cpu else _GPU_WEIGHT_BYTES, device.global_mem_size // 4)
         self._programs = programs
         self._memory = memory
-        self._schedules: Lru[object, Schedule] = Lru(_SCHEDULES)
+        self._plans: LRUCache[object, SlicedPlan] = LRUCache(_PLANS_KEPT)
+        self._lock = threading.Lock()
         self._made = 0
 
-    def cached(self, op: Op, batch: Batch, layout: Layout) -> Schedule | None:
-        return self._schedules.get(self._key(op, batch, layout))
+    def cached(self, op: Op, batch: Batch, layout: Layout) -> SlicedPlan | None:
+        key = self._key(op, batch, layout)
+        with self._lock:
+            return self._plans.get(key)
 
-    def schedule(self, op: Op, batch: Batch, layout: Layout, sources: Counter[Source]) -> Schedule:
-        if schedule := self.cached(op, batch, layout):
-            sources["memory"] += schedule.program_count
-            return schedule
-        schedule = self._schedules.put(self._key(op, batch, layout), self._make(op, batch, layout, sources))
+    def get(self, op: Op, batch: Batch, layout: Layout, sources: Counter[Source]) -> SlicedPlan:
+        if sliced := self.cached(op, batch, layout):
+            sources["memory"] += sliced.program_count
+            return sliced
+        key, sliced = self._key(op, batch, layout), self._make(op, batch, layout, sources)
         # A model that is over the budget by itself keeps its other shapes' plans, which share its weights.
-        limit = max(self._weight_bytes, schedule.constant_bytes * 5 // 4)
-        while self._memory.constant_bytes > limit and len(self._schedules) > 1:
-            self._schedules.drop_oldest()
+        limit = max(self._weight_bytes, sliced.constant_bytes * 5 // 4)
+        with self._lock:
+            self._plans[key] = sliced
+            while self._memory.constant_bytes > limit and len(self._plans) > 1:
+                self._plans.popitem()
         self._made += 1
-        if self._made % _SCHEDULES == 0:
-            gc.collect()  # each dropped kernel leaves a cycle of pyopencl's, too old for Python to look at soon
-        return schedule
+        if self._made % _PLANS_KEPT == 0:
+            gc.collect()  # each dropped pyopencl kernel leaves a reference cycle in the oldest generation
+        return sliced
 
-    def plan(self, recipe: Recipe, sources: Counter[Source]) -> Plan:
-        return Plan(recipe, self._programs, self._memory, sources)
+    def bind(self, launch_list: LaunchList, sources: Counter[Source]) -> Plan:
+        return Plan(launch_list, self._programs, self._memory, sources)
 
     def _key(self, op: Op, batch: Batch, layout: Layout) -> object:
         return op.fingerprint, layout, self.target, identity(describe(op, batch, layout))
 
-    def _make(self, op: Op, batch: Batch, layout: Layout, sources: Counter[Source]) -> Schedule:
-        specs = check_batch(op, batch, layout)
-        results, given = each(specs), describe(op, batch, layout)
-        if results[0].dtype != FLOAT64 and not op._takes_doubles:
+    def _make(self, op: Op, batch: Batch, layout: Layout, sources: Counter[Source]) -> SlicedPlan:
+        given = describe(op, batch, layout)
+        if not takes_doubles(op) and not all(isinstance(layer, Pad) for layer in layers_of(op)):
             given = _changed(given, lambda x: Spec(x.shape, FLOAT32) if x.dtype == FLOAT64 else x)
-        inputs = [x for x in each(values_of(given)) if x.data is None]
-        dtypes = tuple(x.dtype for x in inputs)
+        try:
+            graph = graph_of(op, given)
+        except InputError:
+            check_batch(op, batch, layout)  # whose error names the layer and the likely mistake
+            raise
+        specs, dtypes = graph.result_specs, tuple(x.dtype for x in graph.inputs)
+        results = each(specs)
         if not any(result.size for result in results):
-            return Schedule(dtypes, specs, [])
+            return SlicedPlan(dtypes, specs, [])
         check_host_memory(sum(result.size * result.dtype.itemsize for result in results))
         total = results[0].shape[0] if results[0].shape else 1
 
         def graph_for(rows: int) -> Graph:
+            if rows == total:
+                return graph
             return graph_of(op, _changed(given, lambda x: x.with_rows(rows) if x.shape[:1] == (total,) else x))
 
         @functools.cache
-        def recipe_for(rows: int) -> Recipe:
-            return make_recipe(optimize(graph_for(rows)), layout, self.target)
+        def compile_for(rows: int) -> LaunchList:
+            return compile_graph(graph_for(rows), layout, self.target)
 
         @functools.cache
         def may_split() -> bool:
@@ -115,13 +127,13 @@ class Planner:
             except InputError:
                 return False
 
-        step = self.capacity.rows_at_once(total, may_split, recipe_for)
+        step = self.capacity.rows_at_once(total, may_split, compile_for)
         parts: list[tuple[Rows, int]] = [(..., total)]
         if step < total:
             parts = [(slice(start, start + step), min(step, total - start)) for start in range(0, total, step)]
-        plans = {rows: self.plan(recipe_for(rows), sources) for rows in {rows for _, rows in parts}}
-        unsliced = frozenset(index for index, x in enumerate(inputs) if x.shape[:1] != (total,))
-        return Schedule(dtypes, specs, [(part, plans[rows]) for part, rows in parts], unsliced)
+        plans = {rows: self.bind(compile_for(rows), sources) for rows in {rows for _, rows in parts}}
+        unsliced = frozenset(index for index, x in enumerate(graph.inputs) if x.shape[:1] != (total,))
+        return SlicedPlan(dtypes, specs, [(part, plans[rows]) for part, rows in parts], unsliced)
 
 
 def _changed(given: Given, change: Callable[[Spec], Spec]) -> Given:

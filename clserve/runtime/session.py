@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from clserve.kernels.target import Precision, check_precision
+from clserve.graph.target import Precision, check_precision
 from clserve.ops import Op
 from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device, devices, matching_devices

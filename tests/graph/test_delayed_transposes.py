@@ -7,7 +7,7 @@ from tests.support.text import parse
 
 X = (2, 16, 6, 7)
 DENSE = "p = Transpose<perm=[0,2,3,1]>(x) m = MatMul(p, w) d = Add(b, m) t = Transpose<perm=[0,3,1,2]>(d)"
-WEIGHTS = {"w": (16, 16), "b": (16,), "channels": (16, 1, 1), "cells": (16, 6, 7)}
+WEIGHTS = {"w": (16, 16), "b": (16,), "channels": (16, 1, 1), "elements": (16, 6, 7)}
 
 
 def launches(body, outputs="float[] y"):
@@ -19,7 +19,7 @@ def test_a_layer_scale_and_a_residual_join_the_dense_layer():
     assert launches("s = Mul(t, channels) y = Add(s, x)") == 1
 
 
-@pytest.mark.parametrize("body", ["y = Sub(cells, t)", "y = Mul(t, t)", "s = Mul(x, t) y = Greater(s, channels)"])
+@pytest.mark.parametrize("body", ["y = Sub(elements, t)", "y = Mul(t, t)", "s = Mul(x, t) y = Greater(s, channels)"])
 def test_other_operands_are_turned_with_it(body):
     assert launches(body, "bool[] y" if "Greater" in body else "float[] y") <= 2
 

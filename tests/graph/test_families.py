@@ -168,8 +168,8 @@ def deeplab(g, x):
     return resized_like(g, conv_relu(g, pyramid, 2 * C), x)
 
 
-def cell_centres(g, x):
-    """`meshgrid` over the sides of `x`, as (1, 2, cells)."""
+def element_centres(g, x):
+    """`meshgrid` over the sides of `x`, as (1, 2, elements)."""
     down, across = (
         g.Add(g.Cast(g.Range(0, g.Gather(g.Shape(x), axis), 1), to=onnx.TensorProto.FLOAT), 0.5) for axis in (2, 3)
     )
@@ -184,14 +184,14 @@ def yolo(g, x):
     kept, changed = g.Split(g.conv(x, C, 2 * C), [C, C], axis=1, outputs=2)
     fine = g.conv(g.Concat(kept, g.Add(changed, silu(g, g.conv(changed, C, C))), axis=1), 2 * C, C)
     levels, rows = (fine, halved(g, fine)), size_of(g, x, 0)
-    cells = g.Concat(*(g.Reshape(level, shape_from(g, rows, C, -1)) for level in levels), axis=-1)
-    bins = g.Softmax(g.Transpose(g.Reshape(cells, shape_from(g, rows, 4, 4, -1)), perm=[0, 2, 1, 3]), axis=1)
+    elements = g.Concat(*(g.Reshape(level, shape_from(g, rows, C, -1)) for level in levels), axis=-1)
+    bins = g.Softmax(g.Transpose(g.Reshape(elements, shape_from(g, rows, 4, 4, -1)), perm=[0, 2, 1, 3]), axis=1)
     distances = g.Reshape(g.Conv(bins, np.arange(4.0).reshape(1, 4, 1, 1)), shape_from(g, rows, 4, -1))
     half = g.Div(g.Add(g.Gather(g.Shape(distances), [1]), [1]), [2])
-    centres = g.Concat(*(cell_centres(g, level) for level in levels), axis=2)
+    centres = g.Concat(*(element_centres(g, level) for level in levels), axis=2)
     first = g.Sub(centres, g.Slice(distances, [0], half, [1]))
     last = g.Add(centres, g.Slice(distances, half, g.Mul(half, [2]), [1]))
-    return g.Concat(g.Div(g.Add(first, last), 2.0), g.Sub(last, first), g.Sigmoid(cells), axis=1)
+    return g.Concat(g.Div(g.Add(first, last), 2.0), g.Sub(last, first), g.Sigmoid(elements), axis=1)
 
 
 def dbnet(g, x):

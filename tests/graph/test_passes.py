@@ -36,10 +36,13 @@ def test_convolutions_that_share_a_weight_each_fold_their_own_batch_norm():
     assert model.model_copy() == clserve.load(proto)
 
 
-@pytest.mark.parametrize(("outputs", "last"), [("float[] y", "y = Add(r, c)"), ("float[] y, float[] c", "y = Neg(r)")])
-def test_a_second_reader_sees_the_unfused_value(outputs, last):
+@pytest.mark.parametrize(
+    ("outputs", "last", "after"),
+    [("float[] y", "y = Add(r, c)", []), ("float[] y, float[] c", "y = Neg(r)", ["elementwise"])],
+)
+def test_a_second_reader_sees_the_unfused_value(outputs, last, after):
     body = f"c = {CONV}(x, w) n = BatchNormalization(c, g, b, m, v) r = Relu(n) {last}"
-    assert kernels(f"(float[N,16,H,W] x) => ({outputs}) {{{body}}}", **W, **NORM) == ["conv", "elementwise"]
+    assert kernels(f"(float[N,16,H,W] x) => ({outputs}) {{{body}}}", **W, **NORM) == ["conv", *after]
 
 
 def test_batch_norm_after_a_grouped_deconvolution_scales_its_output_channels():
@@ -73,16 +76,18 @@ def test_only_zeros_in_front_of_a_convolution_are_merged(pad, reader, launches):
 
 
 @pytest.mark.parametrize("other", [(2, 16, 1, 1), (1, 16, 6, 7), (2, 1, 6, 7)])
-def test_an_add_that_broadcasts_is_no_residual(other):
+def test_an_add_that_broadcasts_is_in_the_epilogue(other):
     graph = f"(float[N,16,H,W] x, float[A,B,C,D] z) => (float[] y) {{c = {CONV}(x, w) y = Add(c, z)}}"
-    assert kernels(graph, X, other, **W) == ["conv", "elementwise"]
+    assert kernels(graph, X, other, **W) == ["conv"]
 
 
 def test_a_constant_along_the_width_is_no_bias():
-    assert kernels(f"{IMAGE} {{c = {CONV}(x, w) y = Add(c, b)}}", (2, 16, 16, 16), **W, b=(16,)) == [
-        "conv",
-        "elementwise",
-    ]
+    assert kernels(f"{IMAGE} {{c = {CONV}(x, w) y = Add(c, b)}}", (2, 16, 16, 16), **W, b=(16,)) == ["conv"]
+
+
+def test_arithmetic_that_broadcasts_the_convolution_stays_apart():
+    graph = f"{IMAGE} {{p = GlobalAveragePool(x) c = Conv(p, w) y = Mul(c, x)}}"
+    assert kernels(graph, w=(16, 16, 1, 1))[-2:] == ["conv", "elementwise"]
 
 
 def test_an_add_whose_other_input_comes_later_waits_for_it():

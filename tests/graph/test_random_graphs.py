@@ -20,7 +20,7 @@ SEEDS = range(*map(int, os.environ.get("CLSERVE_TEST_SEEDS", "0:64").split(":"))
 
 
 class AtMostTwoRows(Capacity):
-    def rows_at_once(self, rows, may_split, recipe_for):
+    def rows_at_once(self, rows, may_split, compile_for):
         assert may_split()
         return 2
 

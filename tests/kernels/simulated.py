@@ -10,7 +10,7 @@ import numpy as np
 
 import clserve
 from clserve import ops
-from clserve.runtime.memory.transfers import SharedLane
+from clserve.runtime.memory.transfers import SharedStream
 from tests.support.guarded import LAYOUTS, REDUCED_LIMIT, STYLES, assert_matches, in_layout, random_array
 from tests.support.text import parse
 
@@ -46,6 +46,7 @@ def layers():
     yield ops.Pad(pads=2, mode="reflect"), (1, 3, 3, 9), "f4"
     yield ops.Pad(pads=((4, 0), (1, 5)), mode="wrap"), (1, 5, 2, 3), "f2"
     yield clserve.load(integers_through_doubles()), (2, 3, 2, 3), "i4"
+    yield clserve.load(slices_and_epilogue_operands()), (2, 8, 3, 5), "f4"
     yield clserve.load(every_kind_of_operator()), (2, 4, 3, 5), "f4"
 
 
@@ -60,6 +61,14 @@ def every_kind_of_operator():
     return parse(f"{signature} {{{body}}}", w=(5, 4, 1, 1), u=(5, 4, 1, 1), scales=np.float32([1, 1, 2, 2]), **numbers)
 
 
+def slices_and_epilogue_operands():
+    body = """a = Conv(x, w) l, r = Split<axis=1, num_outputs=2>(a) c = Conv<pads=[1,1,1,1]>(r, u) p = PRelu(c, slope)
+              e = Add(p, position) b = Add(e, r) m = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(b)
+              k = Concat<axis=1>(l, r, b, m) o = Conv(k, v) y = PRelu(o, odd)"""
+    weights = {"w": (16, 8, 1, 1), "u": (8, 8, 3, 3), "v": (5, 32, 1, 1), "position": (1, 8, 3, 5)}
+    return parse(f"(float[N,8,H,W] x) => (float[] y) {{{body}}}", **weights, slope=(8, 1, 1), odd=(5, 1, 1))
+
+
 def integers_through_doubles():
     body = """d = Cast<to=11>(x) m = ReduceMax(d, last) s = Sub(d, m) q = Div(s, ten) f = Floor(q) i = Cast<to=7>(f)
               r = Mod(i, three) g = Gather(table, r) y = Add(g, i)"""
@@ -70,8 +79,8 @@ def integers_through_doubles():
 def main(style):
     session = clserve.Session("oclgrind")
     planner = session._engine._planner
-    session._engine._lanes.get()
-    session._engine._lanes.put(SharedLane(session._engine._memory))
+    session._engine._streams.get()
+    session._engine._streams.put(SharedStream(session._engine._memory))
     planner.target = replace(planner.target, **{"is_cpu": True} | STYLES[style])
     for op, shape, dtype in layers():
         for layout in LAYOUTS:
@@ -81,7 +90,7 @@ def main(style):
             assert_matches(
                 session.run(op, x, layout), op.reference(x, layout), REDUCED_LIMIT if dtype == "f2" else 1e-5
             )
-            for _, plan in session._engine.prepare(op, x, layout).schedule.slices:
+            for _, plan in session._engine.prepare(op, x, layout).sliced_plan.slices:
                 print(*(program.kernel_name for program in plan.programs))
 
 

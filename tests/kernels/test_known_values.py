@@ -43,8 +43,8 @@ CASES = {
     "long symmetric": (pad(4, 1, "symmetric"), [1, 2, 3], [3, 3, 2, 1, 1, 2, 3, 3]),
     "long wrap": (pad(4, 1, "wrap"), [1, 2, 3], [3, 1, 2, 3, 1, 2, 3, 1]),
     "crop, then pad": (pad(-1, 3, "reflect"), [1, 2, 3, 4], [2, 3, 4, 3, 2, 3]),
-    "one cell repeats": (pad(2, 1, "reflect"), [5], [5, 5, 5, 5]),
-    "same puts the odd cell last": (convolution(ops.Conv, [1, 1, 1], 2, "same"), [1, 2, 3, 4], [6, 7]),
+    "one element repeats": (pad(2, 1, "reflect"), [5], [5, 5, 5, 5]),
+    "same puts the odd element last": (convolution(ops.Conv, [1, 1, 1], 2, "same"), [1, 2, 3, 4], [6, 7]),
     "window larger than the image": (convolution(ops.Conv, [1, 10, 100, 1000, 0], p=2), [1, 2], [2100, 210]),
     "deconv": (convolution(ops.Deconv, [1, 10, 100], 2), [1, 2, 3], [1, 10, 102, 20, 203, 30, 300]),
     "output padding": (convolution(ops.Deconv, [1, 10, 100], 2, 1, 1), [1, 2, 3], [10, 102, 20, 203, 30, 300]),
@@ -64,7 +64,7 @@ AXES = {"across": lambda along, other: (other, along), "down": lambda along, oth
     ],
 )
 @pytest.mark.parametrize("case", CASES)
-def test_one_line_of_cells(case, style, axis):
+def test_one_line_of_elements(case, style, axis):
     make, given, expected = CASES[case]
     op, x = make(AXES[axis]), np.float32(given).reshape(1, 1, *AXES[axis](-1, 1))
     np.testing.assert_allclose(op.reference(x).ravel(), expected, rtol=1e-12)

@@ -38,7 +38,7 @@ def test_layouts_change_only_at_the_edges_and_tensors_share_buffers():
     op, x = ops.Sequential(*layers), random_array(0, (2, 16, 9, 9))
     guarded_session().check(op, x)
     assert not any("transpose" in kernel for kernel in guarded_session().kernels(op, x)[1:-1])
-    ((_, plan),) = guarded_session().engine.prepare(op, x).schedule.slices
+    ((_, plan),) = guarded_session().engine.prepare(op, x).sliced_plan.slices
     assert len(plan.scratch_sizes) == 2
 
 

@@ -39,7 +39,7 @@ TRAINING = ops.ConvBN(weight=W, batch_stats=True, training_outputs=True)
         (ops.ConvBN, {"weight": W, "mean": [0, 0], "var": 1}, r"mean must have shape \(4,\)"),
         (ops.Deconv, {"weight": W, "stride": 2, "output_padding": 2}, "smaller than stride"),
         (ops.Deconv, {"weight": W, "stride": 257}, "the limit is 256"),
-        (ops.MaxPool, {"kernel_size": 2, "padding": 2}, "no real cell"),
+        (ops.MaxPool, {"kernel_size": 2, "padding": 2}, "no real element"),
         (ops.MaxPool, {"kernel_size": 2, "count_include_pad": True}, "count_include_pad"),
         (ops.AvgPool, {"kernel_size": 5000}, "the limit is 16777216"),
         (ops.Pad, {"pads": (1, 2)}, "pair for each axis"),
@@ -112,9 +112,9 @@ def test_which_ops_keep_rows_apart():
 @pytest.mark.parametrize(
     ("op", "x", "message"),
     [
-        (ops.Pad(pads=-3), np.ones((1, 1, 5, 9)), "axis H has 5 cells, too few to crop 6"),
+        (ops.Pad(pads=-3), np.ones((1, 1, 5, 9)), "axis H has 5 elements, too few to crop 6"),
         (ops.Pad(pads=1, value=300), np.ones((1, 1, 1, 1), np.uint8), "does not fit in uint8"),
-        (ops.MaxPool(kernel_size=2, dilation=3, padding=1), np.ones((1, 1, 2, 2)), "no real cell"),
+        (ops.MaxPool(kernel_size=2, dilation=3, padding=1), np.ones((1, 1, 2, 2)), "no real element"),
         (ops.MaxPool(kernel_size=2), np.ones((1, 1, 2, 2), np.int32), "int8, uint8 or int16"),
         (ops.Conv(**QUANTIZED), np.ones((1, 2, 3, 3)), "takes uint8 or int8"),
         (ops.Sequential(ops.Conv(weight=W), ops.Conv(weight=W, name="second")), np.ones((1, 2, 9, 9)), r"1 \(second\)"),

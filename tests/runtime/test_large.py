@@ -26,7 +26,7 @@ def small_device(capacity):
 @pytest.mark.parametrize("capacity", [Capacity(50_000, 2**30), Capacity(2**30, 150_000)])
 def test_independent_rows_run_in_slices(capacity):
     small, op = small_device(capacity), ops.Conv(weight=WEIGHT, padding=1)
-    assert len(small._engine.prepare(op, X).schedule.slices) > 2
+    assert len(small._engine.prepare(op, X).sliced_plan.slices) > 2
     assert_matches(small.run(op, X), op.reference(X))
 
 

@@ -11,7 +11,7 @@ from hypothesis import settings
 import clserve
 from clserve.runtime.device.opencl import cl
 from clserve.runtime.memory.buffers import Allocation
-from clserve.runtime.memory.transfers import StagedLane
+from clserve.runtime.memory.transfers import StagedStream
 
 DEVICE = os.environ.get("CLSERVE_TEST_DEVICE", "auto")
 THOROUGHNESS = int(os.environ.get("CLSERVE_TEST_EXAMPLES", "1"))
@@ -27,6 +27,16 @@ STYLES = {
     "avx2": {"vector_width": 8},
     "neon": {"vector_width": 4},
 }
+# Arguments of `guarded_session` for each GEMM family of the convolution.
+FAMILIES = [
+    pytest.param(("native", None, "fp32"), id="native"),
+    pytest.param(("gpu", "tiled", "fp32"), id="tiled"),
+    *(
+        pytest.param((style, "tensor_core", precision), id=f"{style}-{precision}", marks=pytest.mark.gpu)
+        for style in ("native", "ampere")
+        for precision in ("tf32", "fp16")
+    ),
+]
 _GUARD_BYTES = 4096
 _POISON = 0xFF  # NaN as any float
 
@@ -59,9 +69,9 @@ class GuardedSession:
         engine._planner.target = replace(engine._planner.target, family=family, **STYLES[style])
         self._queue = cl.CommandQueue(engine._memory.context)
         self._guarded = []
-        self._lane = StagedLane(engine._memory)
-        engine._lanes.get()
-        engine._lanes.put(self._lane)
+        self._stream = StagedStream(engine._memory)
+        engine._streams.get()
+        engine._streams.put(self._stream)
         engine._memory.allocate = self._allocate
 
     def _allocate(self, nbytes):
@@ -75,7 +85,7 @@ class GuardedSession:
         return allocation
 
     def run(self, op, x, layout="NCHW"):
-        self._lane._buffers.clear()
+        self._stream._buffers.clear()
         self.engine._scratch.clear()
         result = self.session.run(op, x, layout)
         while self._guarded:
@@ -87,7 +97,7 @@ class GuardedSession:
         return result
 
     def kernels(self, op, x, layout="NCHW"):
-        ((_, plan),) = self.engine.prepare(op, x, layout).schedule.slices
+        ((_, plan),) = self.engine.prepare(op, x, layout).sliced_plan.slices
         return [program.kernel_name for program in plan.programs]
 
     def check(self, op, x, layout="NCHW", scale=None):

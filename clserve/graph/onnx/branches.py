@@ -1,4 +1,4 @@
-"""Lays the branches of each If into the list of nodes, so that they are checked and folded like any others."""
+"""Inlines the branches of each If, so that they are checked and folded like any others."""
 
 from collections.abc import Iterator, Mapping, Sequence
 

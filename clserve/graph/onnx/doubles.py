@@ -15,7 +15,7 @@ from clserve.ops.spec import FLOAT32, FLOAT64
 
 _DISCRETE = "ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual"
 _ROUNDINGS = "Ceil", "Floor", "Mod", "Round"
-_MIXED_TYPES = "CastLike", "If"  # a float32 beside a double is no double here
+_MIXED_TYPES = "CastLike", "If"  # their float32 inputs stay float32 beside a double
 
 
 def mark_exact(nodes: Sequence[OnnxNode]) -> set[str]:

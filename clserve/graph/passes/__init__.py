@@ -1,6 +1,6 @@
 """Rewrites that keep a graph's meaning. One pass to a file.
 
-Constants are folded earlier, in `onnx/network.py`. Layouts and buffers are chosen later, in `kernels`.
+Constants are folded earlier, in `onnx/network.py`. Layouts and buffers are chosen later, in `compiler`.
 """
 
 from clserve.graph.graph import Graph
@@ -9,21 +9,26 @@ from clserve.graph.passes.drop_unused import drop_unused
 from clserve.graph.passes.fold_affine import fold_affine
 from clserve.graph.passes.fuse_elementwise import fuse_elementwise
 from clserve.graph.passes.fuse_epilogues import fuse_epilogues
+from clserve.graph.passes.fuse_input_scaling import fuse_input_scaling
 from clserve.graph.passes.merge_padding import merge_padding
+from clserve.graph.passes.merge_slices import merge_slices
+from clserve.graph.target import Target
 
 _PASSES = (
     drop_unused,
     merge_padding,
+    merge_slices,
     delay_transposes,
     drop_unused,
     fold_affine,
     fuse_elementwise,
     fuse_epilogues,
+    fuse_input_scaling,
     drop_unused,
 )
 
 
-def optimize(graph: Graph) -> Graph:
+def optimize(graph: Graph, target: Target) -> Graph:
     for rewrite in _PASSES:
-        graph = rewrite(graph)
+        graph = rewrite(graph, target)
     return graph

@@ -1,16 +1,17 @@
 """Moves a transpose that follows a convolution behind the arithmetic that reads it, so that the two can be fused.
 
-ConvNeXt's blocks end that way. The other operands are turned the opposite way, which is only a view.
+ConvNeXt's blocks end that way. The other operands are transposed the opposite way, which is only a view.
 """
 
 import numpy as np
 
 from clserve.graph.graph import Graph, Node, Value
 from clserve.graph.primitives import Convolve, Elementwise, Transpose
+from clserve.graph.target import Target
 from clserve.graph.tracer import Tracer
 
 
-def delay_transposes(graph: Graph) -> Graph:
+def delay_transposes(graph: Graph, target: Target) -> Graph:
     readers, tracer = graph.readers(), Tracer()
     fusable = set[Value]()  # results of a convolution and of the arithmetic after it, with one reader each
     transposes = dict[Value, Node]()  # of those, again with one reader each
@@ -32,9 +33,9 @@ def delay_transposes(graph: Graph) -> Graph:
 
 def _delayed(tracer: Tracer, transpose: Node, arithmetic: Node) -> Node:
     """Adds the arithmetic, and gives the transpose of its result. The first transpose is left unused."""
-    (unturned,), back = transpose.inputs, np.argsort(transpose.primitive.axes).tolist()
+    (source,), back = transpose.inputs, np.argsort(transpose.primitive.axes).tolist()
     with tracer.naming(*arithmetic.layers):
-        turned = {x: unturned if x is transpose.output else tracer.transpose(x, back) for x in arithmetic.inputs}
-        inputs = [turned[x] for x in arithmetic.inputs]
-        y = tracer.emit(arithmetic.primitive, inputs, unturned.shape, arithmetic.output.dtype)
+        transposed = {x: source if x is transpose.output else tracer.transpose(x, back) for x in arithmetic.inputs}
+        inputs = [transposed[x] for x in arithmetic.inputs]
+        y = tracer.emit(arithmetic.primitive, inputs, source.shape, arithmetic.output.dtype)
     return transpose._replace(inputs=(y,), outputs=arithmetic.outputs)

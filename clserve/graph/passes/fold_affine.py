@@ -10,17 +10,18 @@ import numpy as np
 
 from clserve.graph.expression import NO_EPILOGUE
 from clserve.graph.graph import Graph, Node, Value, joined
-from clserve.graph.passes.absorbing import absorb_readers
+from clserve.graph.passes.merging import merge_with_readers
 from clserve.graph.primitives import Convolve, Elementwise
+from clserve.graph.target import Target
 from clserve.ops.spec import is_float
 
 
-def fold_affine(graph: Graph) -> Graph:
+def fold_affine(graph: Graph, target: Target) -> Graph:
     rounded = set[Value]()
     for node in reversed(graph.nodes):
         if _rounds(node) or (node.output in rounded and not isinstance(node.primitive, Convolve)):
             rounded.update(node.inputs)
-    return absorb_readers(graph, functools.partial(_folded, rounded))
+    return merge_with_readers(graph, functools.partial(_folded, rounded))
 
 
 def _rounds(node: Node) -> bool:
@@ -34,7 +35,7 @@ def _rounds(node: Node) -> bool:
 
 def _folded(rounded: set[Value], source: Node, node: Node) -> Node | None:
     conv, y = source.primitive, source.output
-    if not isinstance(conv, Convolve) or conv.epilogue != NO_EPILOGUE or conv.quantization:
+    if not isinstance(conv, Convolve) or conv.epilogue != NO_EPILOGUE:
         return None
     if not isinstance(node.primitive, Elementwise) or len(node.inputs) != 2 or node.output.shape != y.shape:
         return None

@@ -5,16 +5,20 @@ from collections import Counter
 from clserve.graph.expression import OPERAND, Step, append
 from clserve.graph.graph import Graph, Node, Value, joined
 from clserve.graph.primitives import Elementwise
+from clserve.graph.target import Target
 
-# A kernel's arguments must fit in the 1,024 bytes that every device takes.
-_MOST_OPERANDS = 12
+_OPERAND_BYTES = 80  # of a kernel's arguments, with a share of those that it has anyway
+_MOST_OPERANDS = 16
 _MOST_STEPS = 64
 
 
-def fuse_elementwise(graph: Graph) -> Graph:
+def fuse_elementwise(graph: Graph, target: Target) -> Graph:
     readers, nodes = graph.readers(), dict[Value, Node]()
+    most_operands = min(target.parameter_bytes // _OPERAND_BYTES, _MOST_OPERANDS)
     for node in graph.nodes:
-        while source := next((nodes[x] for x in node.inputs if x in nodes and _fusable(nodes[x], node, readers)), None):
+        while source := next(
+            (nodes[x] for x in node.inputs if x in nodes and _fusable(nodes[x], node, readers, most_operands)), None
+        ):
             readers.subtract(set(source.inputs) & set(node.inputs))
             del nodes[source.output]
             node = _fused(source, node)
@@ -22,13 +26,13 @@ def fuse_elementwise(graph: Graph) -> Graph:
     return graph._replace(nodes=tuple(nodes.values()))
 
 
-def _fusable(source: Node, node: Node, readers: Counter[Value]) -> bool:
+def _fusable(source: Node, node: Node, readers: Counter[Value], most_operands: int) -> bool:
     return (
         isinstance(source.primitive, Elementwise)
         and isinstance(node.primitive, Elementwise)
         and readers[source.output] == 1
         and source.output.shape == node.output.shape  # what is broadcast would be computed many times
-        and len({*source.inputs, *node.inputs}) - 1 <= _MOST_OPERANDS
+        and len({*source.inputs, *node.inputs}) - 1 <= most_operands
         and len(source.primitive.expression) + len(node.primitive.expression) <= _MOST_STEPS
     )
 

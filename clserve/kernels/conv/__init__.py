@@ -1,22 +1,24 @@
 """One convolution, four families, chosen by the traits of the device and the layer."""
 
-import numpy as np
+import math
+from dataclasses import replace
 
 from clserve.graph.primitives import Convolve
-from clserve.kernels.builder import Builder, Choice
+from clserve.graph.target import Family, Target
+from clserve.kernels.builder import Builder, Output, TileChoice
 from clserve.kernels.conv import depthwise, simd, tensor_core, tiled
-from clserve.kernels.conv.layer import Layer
-from clserve.kernels.convert import convert
-from clserve.kernels.target import Family, Target
-from clserve.kernels.tensor import Tensor, new_tensor
-from clserve.ops.spec import FLOAT32, Layout, Spec
+from clserve.kernels.conv.problem import ConvProblem
+from clserve.kernels.convert import convert, convert_pixels, pitched
+from clserve.kernels.epilogue import bind_epilogue
+from clserve.kernels.tensor import NCHW, NHWC, Order, Tensor, channels_last, new_tensor, row_major
+from clserve.ops.spec import FLOAT32, Spec
 
 # Each declares the tiles that can run a layer, with the default first, and launches it with any of them.
 _FAMILIES = {"simd": simd, "tiled": tiled, "tensor_core": tensor_core, "depthwise": depthwise}
-# From this many outputs for each input channel, the matrix families fill their vectors.
+# From this many outputs for each input channel, the GEMM families fill their vectors.
 _DENSE_MULTIPLIER = 8
-# A shorter sum only waits on memory, and so keeps the exact products of `tiled`.
-_FEWEST_SPLIT_PRODUCTS = 32
+# A shorter reduction is memory-bound, and so keeps the exact products of `tiled`.
+_FEWEST_3XTF32_PRODUCTS = 32
 
 
 def choose_family(conv: Convolve, target: Target) -> Family:
@@ -30,34 +32,49 @@ def choose_family(conv: Convolve, target: Target) -> Family:
         return target.family
     applies["depthwise"] &= conv.out_channels < _DENSE_MULTIPLIER * conv.groups
     if target.precision == "fp32":
-        applies["tensor_core"] &= conv.weight.spec.size >= _FEWEST_SPLIT_PRODUCTS * conv.out_channels
+        applies["tensor_core"] &= conv.weight.spec.size >= _FEWEST_3XTF32_PRODUCTS * conv.out_channels
     return next(family for family, fits in applies.items() if fits)
 
 
-def convolve(
-    builder: Builder, conv: Convolve, x: Tensor, y: Spec, wanted: Layout, residual: Tensor | None = None
-) -> Tensor:
-    """The result is NHWC, unless the family can write the `wanted` layout and so save a pass over it."""
-    family = choose_family(conv, builder.target)
+def convolve(builder: Builder, conv: Convolve, inputs: list[Tensor], y: Output) -> Tensor:
+    """The result has its channels last, unless the family can write the caller's NCHW and so save a pass over it."""
+    family, rank = choose_family(conv, builder.target), len(y.spec.shape)
+    order = row_major(rank) if len(conv.axes) == 1 else channels_last(rank)
+    x = _input_images(builder, conv, inputs[0], order, family)
+    epilogue = bind_epilogue(builder, conv.epilogue, inputs[1:], y.spec, order)
+    y = y if conv.epilogue.dtype is None else y.stored_as(conv.epilogue.dtype)
+    is_planar = family == "simd" and len(conv.axes) == 3 and y.final_order == NCHW and not epilogue.operands
+    result = y.allocate(NCHW) if is_planar else builder.allocate_pitched(y, order)
+    problem, kernels = ConvProblem(conv, x, _as_images(conv, result), epilogue, is_planar), _FAMILIES[family]
+
+    def launch(builder: Builder, tile: object, output: Tensor) -> None:
+        kernels.launch(builder, problem if output is problem.y else replace(problem, y=output), tile)
+
+    key = f"{family} {builder.target.precision} {problem.description}"
+    builder.choose(TileChoice(key, kernels.space(problem, builder.target), launch, (x, *epilogue.operands), problem.y))
+    return result
+
+
+def _input_images(builder: Builder, conv: Convolve, x: Tensor, order: Order, family: Family) -> Tensor:
+    dtype, spare = x.dtype if conv.input_affine is None else builder.target.inner_float, 0
     if family == "tensor_core":
         dtype = builder.target.inner_float
-        x = convert(builder, x, "NHWC", dtype, tensor_core.spare_channels(conv, dtype))
+        spare = tensor_core.spare_channels(conv, dtype)
     elif family == "simd" and not conv.quantization:
-        x = convert(builder, x, "NHWC", FLOAT32)  # widening halves once is cheaper than in the inner loop
-    else:
-        x = convert(builder, x, "NHWC")
-    if residual:  # it is stored as the result is, and must not be rounded because a last cast was fused
-        y = Spec(y.shape, np.promote_types(y.dtype, builder.target.inner_float))
-    residual = residual and convert(builder, residual, "NHWC", y.dtype)
-    result = new_tensor(y, wanted if family == "simd" and not residual else "NHWC")
-    layer, kernels = Layer(conv, x, result, residual), _FAMILIES[family]
-    builder.choose(
-        Choice(
-            f"{family} {builder.target.precision} {layer.description}",
-            kernels.space(layer, builder.target),
-            lambda builder, tile: kernels.launch(builder, layer, tile),
-            (x, residual) if residual else (x,),
-            result,
-        )
-    )
-    return result
+        dtype = FLOAT32  # widening halves once is cheaper than in the inner loop
+    if conv.input_affine is None and not spare:
+        return _as_images(conv, pitched(builder, x, order, dtype))
+    x = _as_images(conv, convert(builder, x, order) if len(conv.axes) == 1 else x)
+    images = new_tensor(Spec((x.shape[0], x.shape[1] + spare, *x.shape[2:]), dtype), NHWC)
+    convert_pixels(builder, x, images, conv.input_affine)
+    return images
+
+
+def _as_images(conv: Convolve, x: Tensor) -> Tensor:
+    """A dense layer's rows are 1x1 images, and a 1-D convolution's images have a height of 1."""
+    if len(conv.axes) == 3:
+        return x
+    shape = (math.prod(x.shape[:-1]), x.shape[-1], 1, 1) if len(conv.axes) == 1 else (*x.shape[:2], 1, x.shape[2])
+    images = x.reshaped(shape)
+    assert images is not None
+    return images

@@ -20,13 +20,14 @@ KERNEL depthwise(CONV_PARAMETERS(VALUE), global const IN_TYPE *restrict zeros, c
     const size_t channels = g.out_channels;
     FOR_OUTER(strip, work) {
         uint image = strip;
-        const uint column = peel(&image, strips) * COLUMNS, row = peel(&image, bands) * ROWS;
+        const uint column = divmod(&image, strips) * COLUMNS, row = divmod(&image, bands) * ROWS;
         const int left = column * STRIDE_X - g.left, top = row * g.stride_y - g.top;
-        const size_t target = ((image * g.out_height + row) * g.out_width + column) * g.out_channels;
+        const uint corner = (image * g.out_height + row) * g.out_width + column;
+        const size_t target = output_offset(corner, g), out_pitch = g.out_pitch;
         global const IN_TYPE *from[INPUT_ROWS][INPUT_COLUMNS];
         UNROLL for (int j = 0; j < INPUT_ROWS; j++) {
             const int line = top + j * DILATION_Y;
-            const uint start = ((image * g.height + line) * g.width + left) * g.pitch;
+            const uint start = g.offset + ((image * g.height + line) * g.width + left) * g.pitch;
             UNROLL for (int i = 0; i < INPUT_COLUMNS; i++)
                 from[j][i] = within(line, g.height) & within(left + i, g.width) ? x + (start + i * g.pitch) : zeros;
         }
@@ -34,36 +35,37 @@ KERNEL depthwise(CONV_PARAMETERS(VALUE), global const IN_TYPE *restrict zeros, c
         FOR_INNER(vector, work) {
             const size_t channel = (size_t)vector * WIDTH;
 #if IS_CPU
-            // The hardware cannot follow so many short runs, so what is new to the next strip is asked for.
-            const size_t inputs_ahead = (INPUT_COLUMNS - INNER) * channels + channel * COLUMNS * STRIDE_X;
+            // The hardware prefetcher cannot follow so many short runs, so the next strip's new data is prefetched.
+            const size_t inputs_ahead = (INPUT_COLUMNS - INNER) * (size_t)g.pitch + channel * COLUMNS * STRIDE_X;
             UNROLL for (int j = max(INPUT_ROWS - ROWS * STRIDE_Y, 0); j < INPUT_ROWS; j++)
                 UNROLL for (int i = 0; i < COLUMNS * STRIDE_X * WIDTH; i += LINE)
                     PREFETCH(from[j][INNER] + inputs_ahead + i);
             UNROLL for (int r = 0; r < ROWS; r++)
                 UNROLL for (int i = 0; i < COLUMNS * WIDTH; i += LINE)
-                    PREFETCH(y + target + (r * g.out_width + COLUMNS) * channels + channel * COLUMNS + i);
+                    PREFETCH(y + target + (r * g.out_width + COLUMNS) * out_pitch + channel * COLUMNS + i);
 #endif
-            values sums[ROWS][COLUMNS];
-            UNROLL for (int i = 0; i < ROWS * COLUMNS; i++) sums[i / COLUMNS][i % COLUMNS] = 0;
+            values acc[ROWS][COLUMNS];
+            UNROLL for (int i = 0; i < ROWS * COLUMNS; i++) acc[i / COLUMNS][i % COLUMNS] = 0;
 
             UNROLL for (int j = 0; j < INPUT_ROWS; j++) {
                 values inputs[INPUT_COLUMNS];
-                UNROLL for (int i = 0; i < INPUT_COLUMNS; i++) inputs[i] = CENTRED(load(from[j][i] + channel), e);
+                UNROLL for (int i = 0; i < INPUT_COLUMNS; i++) inputs[i] = CENTRED(load(from[j][i] + channel), g);
                 UNROLL for (int r = 0; r < ROWS; r++) {
                     const int ky = j - r * STRIDE_Y;
                     UNROLL for (int kx = 0; kx < WINDOW_X; kx++) {
                         if (ky < 0 || ky >= WINDOW_Y) continue;
                         const values weight = READ(VALUE, weights + WEIGHT_AT(ky * WINDOW_X + kx));
                         UNROLL for (int c = 0; c < COLUMNS; c++)
-                            sums[r][c] = inputs[c * STRIDE_X + kx * DILATION_X] * weight + sums[r][c];
+                            acc[r][c] = inputs[c * STRIDE_X + kx * DILATION_X] * weight + acc[r][c];
                     }
                 }
             }
             UNROLL for (int r = 0; r < ROWS; r++)
                 UNROLL for (int c = 0; c < COLUMNS; c++) {
-                    const size_t at = target + (r * g.out_width + c) * channels + channel;
+                    const uint step = r * g.out_width + c;
                     if ((r == 0 || row + r < g.out_height) && column + c < g.out_width)
-                        store(y + at, FINISH(sums[r][c], channel, load_residual(residual + at, 0, WIDTH, true)));
+                        store(y + (target + step * out_pitch + channel),
+                              FINISH(acc[r][c], channel, corner + step, channel, WIDTH, true));
                 }
         }
     }

@@ -5,21 +5,21 @@ from typing import NamedTuple
 import numpy as np
 
 from clserve.graph.primitives import Convolve
+from clserve.graph.target import Target
 from clserve.kernels.builder import Builder
-from clserve.kernels.conv.layer import Layer
-from clserve.kernels.conv.phases import Reduction
+from clserve.kernels.conv.phases import ReductionOrder
+from clserve.kernels.conv.problem import ConvProblem
 from clserve.kernels.launch import ceil_div, divisor
-from clserve.kernels.target import Target
 from clserve.ops.window import span
 
 _LARGEST_UNROLLED = 7
 # Rows and columns. A GPU's neighbouring items already share their columns through its cache.
 _CPU_SHAPES = ((1, 2), (1, 4), (2, 2), (2, 4), (4, 1))
 _GPU_SHAPES = ((4, 2), (2, 2), (1, 2), (4, 4))
-_BY_TAP = Reduction(channels=1, entry=1, step=1)
+_BY_TAP = ReductionOrder(channels=1, entry=1, step=1)
 
 
-class Tile(NamedTuple):
+class DepthwiseTile(NamedTuple):
     rows: int
     columns: int
     width: int
@@ -29,17 +29,17 @@ def applies(conv: Convolve) -> bool:
     return conv.in_channels == conv.groups
 
 
-def _is_unrolled(layer: Layer) -> bool:
-    window = layer.conv.window
+def _is_unrolled(problem: ConvProblem) -> bool:
+    window = problem.conv.window
     small = max(window.size[0], span(window.size[1], window.dilation[1]), *window.stride) <= _LARGEST_UNROLLED
-    return small and layer.geometry.group_outputs == 1 and not window.transposed
+    return small and problem.geometry.group_outputs == 1 and not window.transposed
 
 
-def space(layer: Layer, target: Target) -> list[Tile]:
-    width = target.width_for(layer.geometry.out_channels, layer.x.dtype)
-    if not _is_unrolled(layer):
-        return [Tile(1, 1, width)]
-    window = layer.conv.window
+def space(problem: ConvProblem, target: Target) -> list[DepthwiseTile]:
+    width = target.width_for(problem.geometry.out_channels, problem.x.dtype)
+    if not _is_unrolled(problem):
+        return [DepthwiseTile(1, 1, width)]
+    window = problem.conv.window
     if target.is_cpu:
         roomy = [(2, 2)] if width == 16 else []  # AVX-512 has twice the registers
         shapes, widths = list(dict.fromkeys([*roomy, *_CPU_SHAPES])), [width]
@@ -47,44 +47,44 @@ def space(layer: Layer, target: Target) -> list[Tile]:
         tallest = [(7, 2)] if window.stride == (1, 1) and max(window.size) <= 3 else []
         shapes, widths = [*tallest, *_GPU_SHAPES], list(dict.fromkeys([min(width, 4), min(width, 2)]))
     # Rows share their inputs only if the window has no gaps.
-    return [Tile(*shape, each) for each in widths for shape in shapes if 1 in (shape[0], window.dilation[0])]
+    return [DepthwiseTile(*shape, each) for each in widths for shape in shapes if 1 in (shape[0], window.dilation[0])]
 
 
-def launch(builder: Builder, layer: Layer, tile: Tile) -> None:
-    (_unrolled if _is_unrolled(layer) else _by_taps)(builder, layer, tile)
+def launch(builder: Builder, problem: ConvProblem, tile: DepthwiseTile) -> None:
+    (_unrolled if _is_unrolled(problem) else _by_taps)(builder, problem, tile)
 
 
-def _unrolled(builder: Builder, layer: Layer, tile: Tile) -> None:
-    g, window = layer.geometry, layer.conv.window
+def _unrolled(builder: Builder, problem: ConvProblem, tile: DepthwiseTile) -> None:
+    g, window = problem.geometry, problem.conv.window
     bands, strips = ceil_div(g.out_height, tile.rows), ceil_div(g.out_width, tile.columns)
     block = tile.width if builder.target.is_cpu else g.out_channels
 
     def pack() -> np.ndarray:
-        return layer.weight_matrix(_BY_TAP, 1).reshape(g.out_channels // block, block, -1).swapaxes(1, 2)
+        return problem.weight_matrix(_BY_TAP, 1).reshape(g.out_channels // block, block, -1).swapaxes(1, 2)
 
     builder.launch_grid(
         "conv/depthwise.cl",
-        layer.defines(tile.width)
+        problem.defines(tile.width)
         | {"ROWS": tile.rows, "COLUMNS": tile.columns, "WINDOW_Y": window.size[0], "WINDOW_X": window.size[1]}
         | {"STRIDE_Y": window.stride[0], "STRIDE_X": window.stride[1]}
         | {"DILATION_Y": window.dilation[0], "DILATION_X": window.dilation[1]},
-        layer.y.shape[0] * bands * strips,
+        problem.y.shape[0] * bands * strips,
         g.out_channels // tile.width,
-        *layer.arguments(layer.constant(("depthwise", block), pack), 1),
-        layer.padding(g.pitch),
+        *problem.arguments(problem.constant(("depthwise", block), pack), 1),
+        problem.padding(g.out_channels),
         divisor(bands),
         divisor(strips),
     )
 
 
-def _by_taps(builder: Builder, layer: Layer, tile: Tile) -> None:
-    g = layer.geometry
+def _by_taps(builder: Builder, problem: ConvProblem, tile: DepthwiseTile) -> None:
+    g = problem.geometry
     builder.launch_grid(
         "conv/depthwise_taps.cl",
-        layer.defines(tile.width) | {"MULTIPLIER": g.group_outputs},
-        g.positions * layer.phase_count,
+        problem.defines(tile.width) | {"MULTIPLIER": g.group_outputs},
+        g.positions * problem.phase_count,
         g.out_channels // tile.width,
-        *layer.arguments(layer.constant("depthwise", lambda: layer.weight_matrix(_BY_TAP, 1).T), 1),
-        *layer.tables(_BY_TAP),
-        divisor(layer.phase_count),
+        *problem.arguments(problem.constant("depthwise", lambda: problem.weight_matrix(_BY_TAP, 1).T), 1),
+        *problem.tables(_BY_TAP),
+        divisor(problem.phase_count),
     )

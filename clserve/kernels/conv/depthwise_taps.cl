@@ -15,9 +15,9 @@ FUNCTION values load_for(global const IN_TYPE *pixel, uint channel) {
 KERNEL depthwise_taps(CONV_PARAMETERS(VALUE), TABLE_PARAMETERS, const divisor phase_count, const grid work) {
     FOR_OUTER(index, work) {
         uint position = index;
-        const uint phase_index = peel(&position, phase_count);
-        const int target = output_offset(position, phase_index, g);
-        if (target < 0) continue;
+        const uint phase_index = divmod(&position, phase_count);
+        const int pixel = output_pixel(position, phase_index, g);
+        if (pixel < 0) continue;
         const origin o = origin_of(position, g);
         const phase own = phases[phase_index];
 
@@ -27,10 +27,10 @@ KERNEL depthwise_taps(CONV_PARAMETERS(VALUE), TABLE_PARAMETERS, const divisor ph
             for (int i = own.first; i < own.first + own.count; i++) {
                 const tap t = taps[i];
                 if (!reaches_input(o, t, g)) continue;
-                const values input = CENTRED(load_for(x + (o.offset + tap_offset(t, g)), channel), e);
+                const values input = CENTRED(load_for(x + (o.offset + tap_offset(t, g)), channel), g);
                 sum = input * READ(VALUE, weights + i * g.out_channels + channel) + sum;
             }
-            store(y + target + channel, FINISH(sum, channel, load_residual(residual, target + channel, WIDTH, true)));
+            store(y + output_offset(pixel, g) + channel, FINISH(sum, channel, pixel, channel, WIDTH, true));
         }
     }
 }

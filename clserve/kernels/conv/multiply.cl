@@ -1,8 +1,8 @@
-// One step of tensor_core.cl's reduction, for a warp's sums: start_step begins it, and finish_step awaits it,
+// One step of tensor_core.cl's reduction, for a warp's accumulators: start_step begins it, and finish_step awaits it,
 // or with `but_one` the step before it.
 // `inputs` and `filters` are the local addresses of the warp's first row and first column.
 
-typedef float warp_sums[WARP_M / 16][WARP_N / 8][4];
+typedef float warp_accumulators[WARP_M / 16][WARP_N / 8][4];
 
 FUNCTION void load_fragments(uint *to, uint address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -13,17 +13,17 @@ FUNCTION void load_fragments(uint *to, uint address) {
 FUNCTION void load_inputs(uint *to, uint inputs, uint byte) {
     const uint lane = get_local_id(0) % 32;
     load_fragments(to, inputs + swizzled(lane % 16, byte + lane / 16 * 16));
-#if !IN_IS_HALF && !SPLIT
+#if !IN_IS_HALF && !TF32X3
     UNROLL for (int i = 0; i < 4; i++) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(to[i]) : "f"(as_float(to[i])));
 #endif
 }
 
 #if WARPGROUPS
 // Hopper: four warps multiply 64 rows by all of the tile's columns, straight from local memory.
-// The driver's compiler lacks wgmma, so those lines are comments until runtime/programs.py uncovers them.
+// The driver's compiler lacks wgmma, so those lines are comments until the runtime patches the PTX.
 #define HOPPER(line) "//SM90A " line
 // Until then the kernel ends at once, so the driver spends no time on assembling a form that never runs.
-#define END_UNLESS_UNCOVERED() asm volatile("{\n" HOPPER("bra.uni uncovered;") "\nret;\nuncovered:\n}")
+#define RETURN_UNLESS_PATCHED() asm volatile("{\n" HOPPER("bra.uni patched;") "\nret;\npatched:\n}")
 #define WGMMA(rest) HOPPER("wgmma.mma_async.sync.aligned." SHAPE rest)
 
 // A tile with a 128-byte swizzle, and 1,024 bytes from one group of 8 rows to the next.
@@ -32,13 +32,13 @@ FUNCTION ulong descriptor(uint address) { return (address & 0x3FFFF) >> 4 | 1UL 
 FUNCTION void publish_copies(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 #define SETTLE(a) asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]))
-#define MULTIPLY_TF32(a, weights, keeps_sums) \
-    asm volatile(WGMMA("k8.f32.tf32.tf32 " OPERANDS ", " keeps_sums ", 1, 1;") \
-                 : SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(weights))
+#define MULTIPLY_TF32(a, weights, accumulates) \
+    asm volatile(WGMMA("k8.f32.tf32.tf32 " REGISTERS ", " accumulates ", 1, 1;") \
+                 : ACCUMULATORS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(weights))
 
-#if SPLIT
-// It starts the sums afresh, with the small products first. The tensor core itself drops an input's low bits.
-FUNCTION void start_step(warp_sums sums, uint inputs, uint filters) {
+#if TF32X3
+// It starts the accumulators afresh, with the small products first. The tensor core itself drops an input's low bits.
+FUNCTION void start_step(warp_accumulators acc, uint inputs, uint filters) {
     uint whole[4][4], finite[4][4], low[4][4];
     UNROLL for (int k = 0; k < 4; k++) {
         load_inputs(whole[k], inputs, k * 32);
@@ -50,7 +50,7 @@ FUNCTION void start_step(warp_sums sums, uint inputs, uint filters) {
     }
     UNROLL for (int k = 0; k < 4; k++) { SETTLE(whole[k]); SETTLE(finite[k]); SETTLE(low[k]); }
     const ulong high_weights = descriptor(filters), low_weights = descriptor(filters + TILE_N * 128);
-    asm volatile(HOPPER("wgmma.fence.sync.aligned;") : SUMS :: "memory");
+    asm volatile(HOPPER("wgmma.fence.sync.aligned;") : ACCUMULATORS :: "memory");
     MULTIPLY_TF32(low[0], high_weights, "0");
     UNROLL for (int k = 1; k < 4; k++) MULTIPLY_TF32(low[k], high_weights + 2 * k, "1");
     UNROLL for (int k = 0; k < 4; k++) MULTIPLY_TF32(finite[k], low_weights + 2 * k, "1");
@@ -58,17 +58,17 @@ FUNCTION void start_step(warp_sums sums, uint inputs, uint filters) {
     asm volatile(HOPPER("wgmma.commit_group.sync.aligned;") ::: "memory");
 }
 #else
-FUNCTION void start_step(warp_sums sums, uint inputs, uint filters) {
+FUNCTION void start_step(warp_accumulators acc, uint inputs, uint filters) {
 #if !IN_IS_HALF
     uint a[4][4];
     UNROLL for (int k = 0; k < 4; k++) load_inputs(a[k], inputs, k * 32);
     UNROLL for (int k = 0; k < 4; k++) SETTLE(a[k]);
 #endif
-    asm volatile(HOPPER("wgmma.fence.sync.aligned;") : SUMS :: "memory");
+    asm volatile(HOPPER("wgmma.fence.sync.aligned;") : ACCUMULATORS :: "memory");
     UNROLL for (int k = 0; k < 4; k++)
 #if IN_IS_HALF
-        asm volatile(WGMMA("k16.f32.f16.f16 " OPERANDS ", 1, 1, 1, 0, 0;")
-                     : SUMS : "l"(descriptor(inputs - get_local_id(0) / 32 % 4 * 16 * 128) + 2 * k),
+        asm volatile(WGMMA("k16.f32.f16.f16 " REGISTERS ", 1, 1, 1, 0, 0;")
+                     : ACCUMULATORS : "l"(descriptor(inputs - get_local_id(0) / 32 % 4 * 16 * 128) + 2 * k),
                               "l"(descriptor(filters) + 2 * k));
 #else
         MULTIPLY_TF32(a[k], descriptor(filters) + 2 * k, "1");
@@ -77,9 +77,9 @@ FUNCTION void start_step(warp_sums sums, uint inputs, uint filters) {
 }
 #endif
 
-FUNCTION void finish_step(warp_sums sums, uint inputs, uint filters, bool but_one) {
+FUNCTION void finish_step(warp_accumulators acc, uint inputs, uint filters, bool but_one) {
     if (but_one) asm volatile(HOPPER("wgmma.wait_group.sync.aligned 1;") ::: "memory");
-    else asm volatile(HOPPER("wgmma.wait_group.sync.aligned 0;") : SUMS :: "memory");
+    else asm volatile(HOPPER("wgmma.wait_group.sync.aligned 0;") : ACCUMULATORS :: "memory");
 }
 
 #else
@@ -96,9 +96,9 @@ FUNCTION void multiply_add(float *c, const uint *a, const uint *b) {
 }
 
 FUNCTION void publish_copies(void) {}
-FUNCTION void start_step(warp_sums sums, uint inputs, uint filters) {}
+FUNCTION void start_step(warp_accumulators acc, uint inputs, uint filters) {}
 
-FUNCTION void finish_step(warp_sums sums, uint inputs, uint filters, bool but_one) {
+FUNCTION void finish_step(warp_accumulators acc, uint inputs, uint filters, bool but_one) {
     const uint lane = get_local_id(0) % 32;
     UNROLL for (int byte = 0; byte < 128; byte += 32) {
         uint a[WARP_M / 16][4], b[WARP_N / 16][4];
@@ -106,7 +106,7 @@ FUNCTION void finish_step(warp_sums sums, uint inputs, uint filters, bool but_on
         UNROLL for (int n = 0; n < WARP_N / 16; n++)
             load_fragments(b[n], filters + n * 16 * 128 + swizzled(lane % 8 + lane / 16 * 8, byte + lane / 8 % 2 * 16));
         UNROLL for (int m = 0; m < WARP_M / 16; m++)
-            UNROLL for (int n = 0; n < WARP_N / 8; n++) multiply_add(sums[m][n], a[m], b[n / 2] + n % 2 * 2);
+            UNROLL for (int n = 0; n < WARP_N / 8; n++) multiply_add(acc[m][n], a[m], b[n / 2] + n % 2 * 2);
     }
 }
 #endif

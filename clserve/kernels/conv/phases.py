@@ -12,7 +12,7 @@ _NOWHERE = -(2**30)
 
 
 class _AxisTaps(NamedTuple):
-    cells: np.ndarray  # indices into the weight's window
+    indices: np.ndarray  # indices into the weight's window
     offsets: np.ndarray  # where each of them reads, from the position's origin
 
 
@@ -22,13 +22,13 @@ def _phases_by_axis(window: Window) -> list[list[_AxisTaps]]:
         return [[_AxisTaps(np.arange(size), np.arange(size) * dilation)] for size, dilation in axes]
     by_axis = []
     for size, stride, dilation, before in zip(window.size, window.stride, window.dilation, window.before, strict=True):
-        cells = np.arange(size)[::-1]
-        reads = [divmod(phase + before - cells * dilation, stride) for phase in range(stride)]
-        by_axis.append([_AxisTaps(cells[gap == 0], offsets[gap == 0]) for offsets, gap in reads])
+        indices = np.arange(size)[::-1]
+        reads = [divmod(phase + before - indices * dilation, stride) for phase in range(stride)]
+        by_axis.append([_AxisTaps(indices[gap == 0], offsets[gap == 0]) for offsets, gap in reads])
     return by_axis
 
 
-class Reduction(NamedTuple):
+class ReductionOrder(NamedTuple):
     """The order in which a family walks the products of one output: by phase, then tap, then channel."""
 
     channels: int  # of one group as stored, with any spare ones
@@ -36,7 +36,7 @@ class Reduction(NamedTuple):
     step: int  # products in one step; each phase is padded to whole steps
 
     def _steps(self, down: _AxisTaps, across: _AxisTaps) -> int:
-        return ceil_div(len(down.cells) * len(across.cells) * self.channels, self.step)
+        return ceil_div(len(down.indices) * len(across.indices) * self.channels, self.step)
 
     def phase_table(self, window: Window) -> np.ndarray:
         counts = np.array([self._steps(*phase) for phase in itertools.product(*_phases_by_axis(window))])
@@ -58,7 +58,7 @@ class Reduction(NamedTuple):
         by_tap = np.pad(filters.transpose(0, 2, 3, 1), [(0, 0)] * 3 + [(0, self.channels - filters.shape[1])])
         parts = []
         for down, across in itertools.product(*_phases_by_axis(window)):
-            real = by_tap[:, down.cells[:, None], across.cells].reshape(len(filters), -1)
+            real = by_tap[:, down.indices[:, None], across.indices].reshape(len(filters), -1)
             parts += [real, np.zeros((len(filters), -real.shape[1] % self.step), filters.dtype)]
         return np.concatenate(parts, axis=1)
 

@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
+from clserve.graph.target import Target
 from clserve.kernels.builder import Builder
 from clserve.kernels.conv import winograd
-from clserve.kernels.conv.layer import Layer
-from clserve.kernels.conv.phases import Reduction
+from clserve.kernels.conv.phases import ReductionOrder
+from clserve.kernels.conv.problem import ConvProblem
 from clserve.kernels.conv.winograd import Winograd
 from clserve.kernels.launch import ceil_div, round_up
-from clserve.kernels.target import Target
 
 
-class Tile(NamedTuple):
+class SimdTile(NamedTuple):
     pixels: int
     vectors: int
     width: int
@@ -23,12 +23,12 @@ class Tile(NamedTuple):
         return self.vectors if self.along_inputs else self.vectors * self.width
 
 
-# By the floats in a register, each with its relative speed when every lane is in use. Sums, a row of weights and one
-# input must fit in 16 registers (32 with AVX-512), and a pointer for each pixel in the integer registers.
+# By the floats in a register, each with its relative speed when every lane is in use. Accumulators, a row of weights
+# and one input must fit in 16 registers (32 with AVX-512), and a pointer for each pixel in the integer registers.
 TILES = {
-    4: {Tile(6, 2, 4): 1.0, Tile(8, 1, 4): 0.8},
-    8: {Tile(6, 2, 8): 1.0, Tile(4, 3, 8): 0.95, Tile(8, 1, 8): 0.75},
-    16: {Tile(6, 4, 16): 1.0, Tile(8, 2, 16): 0.9, Tile(8, 1, 16): 0.7},
+    4: {SimdTile(6, 2, 4): 1.0, SimdTile(8, 1, 4): 0.8},
+    8: {SimdTile(6, 2, 8): 1.0, SimdTile(4, 3, 8): 0.95, SimdTile(8, 1, 8): 0.75},
+    16: {SimdTile(6, 4, 16): 1.0, SimdTile(8, 2, 16): 0.9, SimdTile(8, 1, 16): 0.7},
 }
 _CACHED_BYTES = (128 << 10, 24 << 10, 384 << 10)
 _PATCHES = (24, 48, 12)
@@ -37,73 +37,73 @@ _TILES_PER_ITEM = 32
 _ITEMS_PER_CORE = 8
 
 
-def space(layer: Layer, target: Target) -> list[Tile | Winograd]:
-    g, width = layer.geometry, target.vector_width
+def space(problem: ConvProblem, target: Target) -> list[SimdTile | Winograd]:
+    g, width = problem.geometry, target.vector_width
     # The methods that need whole vectors of channels pay even with half of AVX-512's lanes.
     widths = width, min(width, 8)
     for lanes in widths:
-        if g.group_outputs in _PIXELS_BY_FEW_OUTPUTS and g.group_pitch % lanes == 0:
-            return [Tile(_PIXELS_BY_FEW_OUTPUTS[g.group_outputs], g.group_outputs, lanes, along_inputs=True)]
-    direct = [tile._replace(cached_bytes=cached) for cached in _CACHED_BYTES for tile in _best_tiles(layer, width)]
+        if g.group_outputs in _PIXELS_BY_FEW_OUTPUTS and g.group_inputs % lanes == 0:
+            return [SimdTile(_PIXELS_BY_FEW_OUTPUTS[g.group_outputs], g.group_outputs, lanes, along_inputs=True)]
+    direct = [tile._replace(cached_bytes=cached) for cached in _CACHED_BYTES for tile in _best_tiles(problem, width)]
     for lanes in widths:
-        if _is_plain(layer) and winograd.applies(layer, lanes):
-            tiles = _best_tiles(layer, lanes)
+        if _is_plain(problem) and winograd.applies(problem, lanes):
+            tiles = _best_tiles(problem, lanes)
             return [*(Winograd(*tile[:3], patches) for patches in _PATCHES for tile in tiles), direct[0]]
-    return list(dict.fromkeys([*direct, _best_tiles(layer, widths[1])[0]]))
+    return list(dict.fromkeys([*direct, _best_tiles(problem, widths[1])[0]]))
 
 
-def _best_tiles(layer: Layer, width: int) -> list[Tile]:
+def _best_tiles(problem: ConvProblem, width: int) -> list[SimdTile]:
     speeds = TILES[width]
-    return sorted(speeds, key=lambda tile: round_up(layer.geometry.group_outputs, tile.block) / speeds[tile])[:2]
+    return sorted(speeds, key=lambda tile: round_up(problem.geometry.group_outputs, tile.block) / speeds[tile])[:2]
 
 
-def _is_plain(layer: Layer) -> bool:
-    return layer.conv.groups == 1 and not layer.conv.quantization and layer.y.layout == "NHWC"
+def _is_plain(problem: ConvProblem) -> bool:
+    return problem.conv.groups == 1 and not problem.conv.quantization and not problem.is_planar
 
 
-def _is_pointwise(layer: Layer, tile: Tile) -> bool:
-    g, window = layer.geometry, layer.conv.window
+def _is_pointwise(problem: ConvProblem, tile: SimdTile) -> bool:
+    g, window = problem.geometry, problem.conv.window
     inside = (g.out_height - 1) * g.stride_y < g.height and (g.out_width - 1) * g.stride_x < g.width
     unpadded = (window.size, window.before, window.transposed) == ((1, 1), (0, 0), False) and inside
-    whole = g.pitch % 8 == 0 and g.out_channels % (tile.width // 2) == 0 and not tile.along_inputs
-    return _is_plain(layer) and unpadded and whole
+    whole = g.group_inputs % 8 == 0 and g.out_channels % (tile.width // 2) == 0 and not tile.along_inputs
+    return _is_plain(problem) and unpadded and whole
 
 
-def launch(builder: Builder, layer: Layer, tile: Tile | Winograd) -> None:
+def launch(builder: Builder, problem: ConvProblem, tile: SimdTile | Winograd) -> None:
     if isinstance(tile, Winograd):
-        winograd.launch(builder, layer, tile)
+        winograd.launch(builder, problem, tile)
         return
-    conv, g = layer.conv, layer.geometry
-    reduction = Reduction(g.group_pitch, entry=g.group_pitch, step=g.group_pitch)
-    weights = layer.blocked_weights(tile.block, tile.width if tile.along_inputs else 1)
+    conv, g = problem.conv, problem.geometry
+    reduction = ReductionOrder(g.group_inputs, entry=g.group_inputs, step=g.group_inputs)
+    weights = problem.blocked_weights(tile.block, tile.width if tile.along_inputs else 1)
 
     group_blocks = ceil_div(g.group_outputs, tile.block)
     blocks, block_weights = group_blocks * conv.groups, conv.weight.spec.size // g.out_channels * tile.block
-    cached_blocks = max(1, tile.cached_bytes * layer.phase_count // (4 * block_weights))
+    cached_blocks = max(1, tile.cached_bytes * problem.phase_count // (4 * block_weights))
     block_items = ceil_div(blocks, cached_blocks)
     blocks_per_item = ceil_div(blocks, block_items)
     pixel_tiles = ceil_div(g.positions, tile.pixels)
     # An item's outputs stay in the cache from its first phase to its last.
-    longest = min(_TILES_PER_ITEM, 4 * _TILES_PER_ITEM // layer.phase_count)
+    longest = min(_TILES_PER_ITEM, 4 * _TILES_PER_ITEM // problem.phase_count)
     items_wanted = _ITEMS_PER_CORE * builder.target.compute_units
     pixel_items = ceil_div(pixel_tiles, max(1, min(longest, pixel_tiles * block_items // items_wanted)))
     split = ceil_div(pixel_tiles, max(pixel_items, 1)), blocks_per_item, blocks
 
-    defines = layer.defines(tile.width) | {"PIXELS": tile.pixels, "VECTORS": tile.vectors}
+    defines = problem.defines(tile.width) | {"PIXELS": tile.pixels, "VECTORS": tile.vectors}
     groups = ceil_div(blocks, blocks_per_item), pixel_items
-    arguments = layer.arguments(weights, round_up(tile.block, tile.width))
-    if _is_pointwise(layer, tile):
+    arguments = problem.arguments(weights, round_up(tile.block, tile.width))
+    if _is_pointwise(problem, tile):
         ragged = g.out_channels % tile.block != 0
         builder.launch("conv/simd_pointwise.cl", defines | {"RAGGED": ragged}, groups, 1, *arguments, split)
         return
-    whole_vectors = layer.y.layout == "NHWC" and not tile.along_inputs and g.group_outputs % tile.block == 0
+    whole_vectors = not problem.is_planar and not tile.along_inputs and g.group_outputs % tile.block == 0
     builder.launch(
         "conv/simd.cl",
         defines | {"ALONG_INPUTS": tile.along_inputs, "WHOLE_VECTORS": whole_vectors},
         groups,
         1,
         *arguments,
-        *layer.tables(reduction),
-        layer.padding(conv.window.size[1] * g.group_pitch),
+        *problem.tables(reduction),
+        problem.padding(conv.window.size[1] * g.group_inputs),
         (*split, group_blocks, block_weights),
     )

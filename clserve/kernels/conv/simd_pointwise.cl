@@ -1,4 +1,4 @@
-// simd.cl for 1x1 windows without padding or groups, whose short sums would spend a third of their time on taps.
+// simd.cl for 1x1 windows without padding or groups, whose short reductions would spend a third of their time on taps.
 // The outputs are whole blocks, or if RAGGED, whole halves of vectors. Weights are [block][input channel][BLOCK].
 #include "conv/conv.cl"
 
@@ -10,7 +10,7 @@ typedef struct {
 } split;
 
 KERNEL simd_pointwise(CONV_PARAMETERS(values), const split s) {
-    const size_t first_block = get_global_id(0) * s.blocks_per_item, pitch = g.pitch;
+    const size_t first_block = get_global_id(0) * s.blocks_per_item, inputs = g.group_inputs;
     const size_t last_block = min(first_block + s.blocks_per_item, (size_t)s.blocks);
     const uint first = get_global_id(1) * s.tiles_per_item * PIXELS;
     const uint last = min(first + s.tiles_per_item * PIXELS, g.positions);
@@ -18,42 +18,40 @@ KERNEL simd_pointwise(CONV_PARAMETERS(values), const split s) {
 
     for (uint position = first; position < last; position += PIXELS) {
         global const float *from[PIXELS];
+        uint pixels[PIXELS];
         size_t targets[PIXELS];
         UNROLL for (int p = 0; p < PIXELS; p++) {
-            const uint own = min(position + p, last - 1);  // a short tile repeats its last pixel
-            from[p] = x + (strided ? origin_of(own, g).offset : own * pitch);
-            targets[p] = (size_t)own * g.out_channels;
+            pixels[p] = min(position + p, last - 1);  // a short tile repeats its last pixel
+            from[p] = x + (strided ? origin_of(pixels[p], g).offset : g.offset + pixels[p] * (size_t)g.pitch);
+            targets[p] = output_offset(pixels[p], g);
         }
-        global const values *w = weights + first_block * pitch * VECTORS;
+        global const values *w = weights + first_block * inputs * VECTORS;
         for (size_t channel = first_block * BLOCK; channel < last_block * BLOCK; channel += BLOCK) {
-            values sums[PIXELS][VECTORS];
+            values acc[PIXELS][VECTORS];
             UNROLL for (int p = 0; p < PIXELS; p++) {
-                UNROLL for (int v = 0; v < VECTORS; v++) sums[p][v] = 0;
-                // The hardware cannot follow so many short runs, so the next tile's are asked for.
+                UNROLL for (int v = 0; v < VECTORS; v++) acc[p][v] = 0;
+                // The hardware prefetcher cannot follow so many short runs, so the next tile's are prefetched.
                 UNROLL for (int c = 0; c < BLOCK; c += LINE) {
-                    const size_t next = targets[p] + PIXELS * (size_t)g.out_channels + channel + c;
-                    PREFETCH(y + next);
-                    if (HAS_RESIDUAL) PREFETCH(residual + next);
+                    PREFETCH(y + targets[p] + PIXELS * (size_t)g.out_pitch + channel + c);
+                    prefetch_operands(pixels[p] + PIXELS, channel + c, EPILOGUE);
                 }
             }
-            global const float *ahead = from[PIXELS - 1] + pitch;
-            _Pragma("nounroll") for (size_t start = 0; start < pitch; start += RUN, ahead += PIXELS * RUN) {
+            global const float *ahead = from[PIXELS - 1] + g.pitch;
+            _Pragma("nounroll") for (size_t start = 0; start < inputs; start += RUN, ahead += PIXELS * RUN) {
                 UNROLL for (int i = 0; i < PIXELS * RUN; i += LINE) PREFETCH(ahead + i);
                 UNROLL for (int k = 0; k < RUN; k++, w += VECTORS)
                     UNROLL for (int p = 0; p < PIXELS; p++)
-                        UNROLL for (int v = 0; v < VECTORS; v++) sums[p][v] = from[p][start + k] * w[v] + sums[p][v];
+                        UNROLL for (int v = 0; v < VECTORS; v++) acc[p][v] = from[p][start + k] * w[v] + acc[p][v];
             }
             UNROLL for (int v = 0; v < VECTORS; v++) {
                 const size_t own = channel + v * WIDTH;
                 if (!RAGGED || own + WIDTH <= g.out_channels)
-                    UNROLL for (int p = 0; p < PIXELS; p++) {
-                        const floats added = load_residual(residual + targets[p] + own, 0, WIDTH, true);
-                        store(y + targets[p] + own, FINISH(sums[p][v], own, added));
-                    }
+                    UNROLL for (int p = 0; p < PIXELS; p++)
+                        store(y + targets[p] + own, FINISH(acc[p][v], own, pixels[p], own, WIDTH, true));
                 else if (own < g.out_channels)
                     UNROLL for (int p = 0; p < PIXELS; p++) {
-                        const floats added = load_residual(residual + targets[p] + own, 0, WIDTH / 2, true);
-                        store_some(y + targets[p] + own, FINISH(sums[p][v], own, added), WIDTH / 2);
+                        const floats result = FINISH(acc[p][v], own, pixels[p], own, WIDTH / 2, true);
+                        store_some(y + targets[p] + own, result, WIDTH / 2);
                     }
             }
         }

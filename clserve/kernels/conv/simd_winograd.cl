@@ -2,7 +2,7 @@
 //
 // A patch is 6x6 inputs, which give 4x4 outputs. A task transforms a run of patches into its work-item's scratch,
 // where they stay in the cache. For each block of channels it then does a matrix product at each of the 36 points,
-// PIXELS patches at a time, and transforms the sums back. Weights are [block][point][input channel][BLOCK].
+// PIXELS patches at a time, and transforms the accumulators back. Weights are [block][point][input channel][BLOCK].
 #include "conv/conv.cl"
 
 #define BLOCK (VECTORS * WIDTH)
@@ -13,7 +13,8 @@ typedef struct {
     divisor rows, columns, block_runs;
 } split;
 
-// The polynomials are evaluated at 0, +-A, +-B and infinity. These points round a third as badly as +-1 and +-2.
+// The polynomials are evaluated at 0, +-A, +-B and infinity.
+// These points have a third of the rounding error of +-1 and +-2.
 FUNCTION void to_points(const values d[6], values *to, size_t step) {
     const values even_a = d[4] - B * B * d[2], odd_a = d[3] - B * B * d[1];
     const values even_b = d[4] - A * A * d[2], odd_b = d[3] - A * A * d[1];
@@ -39,7 +40,7 @@ typedef struct {
 } patch;
 
 FUNCTION patch patch_at(uint index, const split s) {
-    const int x = peel(&index, s.columns) * 4, y = peel(&index, s.rows) * 4;
+    const int x = divmod(&index, s.columns) * 4, y = divmod(&index, s.rows) * 4;
     const patch found = {index, y, x};
     return found;
 }
@@ -47,14 +48,14 @@ FUNCTION patch patch_at(uint index, const split s) {
 FUNCTION global const float *pixel(global const float *x, global const float *zeros, uint image, int row, int column,
                                    const geometry g) {
     const bool real = within(row, g.height) & within(column, g.width);
-    return real ? x + ((image * g.height + row) * g.width + column) * g.pitch : zeros;
+    return real ? x + g.offset + ((image * g.height + row) * g.width + column) * g.pitch : zeros;
 }
 
 FUNCTION void transform_patch(global const float *x, global const float *zeros, patch at, global values *to,
                               size_t point_step, const geometry g) {
     global const float *from[36];
     for (int i = 0; i < 36; i++) from[i] = pixel(x, zeros, at.image, at.y - g.top + i / 6, at.x - g.left + i % 6, g);
-    for (size_t c = 0; c < g.pitch; c += WIDTH, to += PIXELS) {
+    for (size_t c = 0; c < g.group_inputs; c += WIDTH, to += PIXELS) {
         values d[6], halfway[36], done[6];
         _Pragma("nounroll") for (size_t j = 0; j < 6; j++) {
             UNROLL for (int i = 0; i < 6; i++) d[i] = load(from[i * 6 + j] + c);
@@ -68,26 +69,26 @@ FUNCTION void transform_patch(global const float *x, global const float *zeros, 
 }
 
 // `ahead` walks through the next point's weights, a share for each tile.
-FUNCTION void multiply(global const float *inputs, global const values *w, size_t pitch, global const float *ahead,
+FUNCTION void multiply(global const float *inputs, global const values *w, size_t channels, global const float *ahead,
                        size_t ahead_step, global values *to) {
-    values sums[PIXELS][VECTORS];
-    UNROLL for (int i = 0; i < PIXELS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = 0;
-    _Pragma("nounroll") for (size_t c = 0; c < pitch; c += WIDTH, inputs += PIXELS * WIDTH, ahead += ahead_step) {
+    values acc[PIXELS][VECTORS];
+    UNROLL for (int i = 0; i < PIXELS * VECTORS; i++) acc[i / VECTORS][i % VECTORS] = 0;
+    _Pragma("nounroll") for (size_t c = 0; c < channels; c += WIDTH, inputs += PIXELS * WIDTH, ahead += ahead_step) {
         UNROLL for (int i = 0; i < WIDTH * BLOCK / 4; i += LINE) PREFETCH(ahead + i);
         UNROLL for (int k = 0; k < WIDTH; k++, w += VECTORS)
             UNROLL for (int p = 0; p < PIXELS; p++)
-                UNROLL for (int v = 0; v < VECTORS; v++) sums[p][v] = inputs[p * WIDTH + k] * w[v] + sums[p][v];
+                UNROLL for (int v = 0; v < VECTORS; v++) acc[p][v] = inputs[p * WIDTH + k] * w[v] + acc[p][v];
     }
-    UNROLL for (int i = 0; i < PIXELS * VECTORS; i++) to[i] = sums[i / VECTORS][i % VECTORS];
+    UNROLL for (int i = 0; i < PIXELS * VECTORS; i++) to[i] = acc[i / VECTORS][i % VECTORS];
 }
 
-FUNCTION void transform_back(global const values *products, size_t point_step, values sums[16]) {
+FUNCTION void transform_back(global const values *products, size_t point_step, values acc[16]) {
     values m[6], halfway[24];
     _Pragma("nounroll") for (size_t j = 0; j < 6; j++) {
         UNROLL for (int i = 0; i < 6; i++) m[i] = products[(i * 6 + j) * point_step];
         from_points(m, halfway + j, 6);
     }
-    _Pragma("nounroll") for (size_t i = 0; i < 4; i++) from_points(halfway + i * 6, sums + i * 4, 1);
+    _Pragma("nounroll") for (size_t i = 0; i < 4; i++) from_points(halfway + i * 6, acc + i * 4, 1);
 }
 
 // Floats without their signs are ordered as their bits are, with infinity and NaN last.
@@ -105,19 +106,19 @@ FUNCTION magnitudes magnitudes_of(values v) {
 
 // The transforms spread the rounding of a patch's largest sum over all of it, and an infinity or a NaN too. So each
 // pixel in the `wanted` mask must have a sum within a factor of 2^SPREAD of that one.
-FUNCTION bool is_trustworthy(const values sums[16], int wanted) {
+FUNCTION bool is_accurate(const values acc[16], int wanted) {
     bits most = {0}, near = {0};
-    UNROLL for (int i = 0; i < 16; i++) most.all = max(most.all, magnitudes_of(sums[i]));
+    UNROLL for (int i = 0; i < 16; i++) most.all = max(most.all, magnitudes_of(acc[i]));
     int largest = 0, found = 0;
     UNROLL for (int i = 0; i < WIDTH; i++) largest = max(largest, most.lane[i]);
-    UNROLL for (int i = 0; i < 16; i++) near.all |= (magnitudes_of(sums[i]) >= largest - (SPREAD << 23)) & 1 << i;
+    UNROLL for (int i = 0; i < 16; i++) near.all |= (magnitudes_of(acc[i]) >= largest - (SPREAD << 23)) & 1 << i;
     UNROLL for (int i = 0; i < WIDTH; i++) found |= near.lane[i];
     return largest < 0x7F800000 && (found & wanted) == wanted;
 }
 
 // `w` is [tap][input channel][BLOCK].
 static __attribute__((noinline)) void sum_directly(global const float *x, global const float *zeros, const patch *at,
-                                                   global const values *w, values sums[16], const geometry *g) {
+                                                   global const values *w, values acc[16], const geometry *g) {
     _Pragma("nounroll") for (int first = 0; first < 16; first += 8) {
         values own[8];
         UNROLL for (int i = 0; i < 8; i++) own[i] = 0;
@@ -125,17 +126,18 @@ static __attribute__((noinline)) void sum_directly(global const float *x, global
             const int row = at->y - g->top + first / 4 + t / 3, column = at->x - g->left + t % 3;
             global const float *from[8];
             UNROLL for (int i = 0; i < 8; i++) from[i] = pixel(x, zeros, at->image, row + i / 4, column + i % 4, *g);
-            _Pragma("nounroll") for (size_t c = 0; c < g->pitch; c++)
-                UNROLL for (int i = 0; i < 8; i++) own[i] = from[i][c] * w[(t * g->pitch + c) * VECTORS] + own[i];
+            _Pragma("nounroll") for (size_t c = 0; c < g->group_inputs; c++)
+                UNROLL for (int i = 0; i < 8; i++)
+                    own[i] = from[i][c] * w[(t * g->group_inputs + c) * VECTORS] + own[i];
         }
-        UNROLL for (int i = 0; i < 8; i++) sums[first + i] = own[i];
+        UNROLL for (int i = 0; i < 8; i++) acc[first + i] = own[i];
     }
 }
 
 KERNEL simd_winograd(CONV_PARAMETERS(values), global const values *restrict plain_weights,
                      global const float *restrict zeros, global values *scratch, const split s) {
     // A spare cache line after each point keeps the 36 of them in different sets of the cache.
-    const size_t pitch = g.pitch, tile_inputs = pitch / WIDTH * PIXELS, point_weights = pitch * VECTORS;
+    const size_t channels = g.group_inputs, tile_inputs = channels / WIDTH * PIXELS, point_weights = channels * VECTORS;
     const size_t input_step = s.tiles_per_task * tile_inputs + LINE / WIDTH;
     const size_t product_step = s.tiles_per_task * PIXELS * VECTORS + LINE / WIDTH;
     global values *inputs = scratch + get_global_id(0) * 36 * (input_step + product_step);
@@ -144,7 +146,8 @@ KERNEL simd_winograd(CONV_PARAMETERS(values), global const values *restrict plai
 
     for (uint task = s.tasks * item / items; task < s.tasks * (item + 1) / items; task++) {
         uint run = task;
-        const uint first_block = peel(&run, s.block_runs) * s.blocks_per_task, first = run * s.tiles_per_task * PIXELS;
+        const uint first_block = divmod(&run, s.block_runs) * s.blocks_per_task;
+        const uint first = run * s.tiles_per_task * PIXELS;
         const uint count = min(s.tiles_per_task * PIXELS, s.patches - first), tiles = (count + PIXELS - 1) / PIXELS;
         for (uint i = 0; i < tiles * PIXELS; i++)
             transform_patch(x, zeros, patch_at(first + min(i, count - 1), s),
@@ -154,7 +157,7 @@ KERNEL simd_winograd(CONV_PARAMETERS(values), global const values *restrict plai
             for (size_t point = 0; point < 36; point++) {
                 global const values *w = weights + (block * 36 + point) * point_weights;
                 for (size_t tile = 0; tile < tiles; tile++)
-                    multiply((global const float *)(inputs + point * input_step + tile * tile_inputs), w, pitch,
+                    multiply((global const float *)(inputs + point * input_step + tile * tile_inputs), w, channels,
                              (global const float *)(w + point_weights + tile * point_weights / 4), WIDTH * BLOCK / 4,
                              products + point * product_step + tile * PIXELS * VECTORS);
             }
@@ -165,18 +168,18 @@ KERNEL simd_winograd(CONV_PARAMETERS(values), global const values *restrict plai
                 const int inside = ((1 << columns) - 1) * 0x1111 & (1 << 4 * rows) - 1;
                 for (size_t v = 0; v < VECTORS && block * BLOCK + v * WIDTH < g.out_channels; v++) {
                     const size_t channel = block * BLOCK + v * WIDTH;
-                    values sums[16];
-                    transform_back(products + i * VECTORS + v, product_step, sums);
-                    if (!is_trustworthy(sums, inside))
-                        sum_directly(x, zeros, &at, plain_weights + block * 9 * point_weights + v, sums, &g);
+                    values acc[16];
+                    transform_back(products + i * VECTORS + v, product_step, acc);
+                    if (!is_accurate(acc, inside))
+                        sum_directly(x, zeros, &at, plain_weights + block * 9 * point_weights + v, acc, &g);
                     for (size_t row = 0; row < rows; row++)
                         UNROLL for (int column = 0; column < 4; column++) {
                             if (column >= columns) continue;
-                            const size_t to = (corner + row * g.out_width + column) * g.out_channels + channel;
-                            const floats added = load_residual(residual + to, 0, WIDTH, true);
-                            PREFETCH(y + to + BLOCK);
-                            if (HAS_RESIDUAL) PREFETCH(residual + to + BLOCK);
-                            store(y + to, FINISH(sums[row * 4 + column], channel, added));
+                            const uint out_pixel = corner + row * g.out_width + column;
+                            global OUT_TYPE *to = y + output_offset(out_pixel, g) + channel;
+                            PREFETCH(to + BLOCK);
+                            prefetch_operands(out_pixel, channel + BLOCK, EPILOGUE);
+                            store(to, FINISH(acc[row * 4 + column], channel, out_pixel, channel, WIDTH, true));
                         }
                 }
             }

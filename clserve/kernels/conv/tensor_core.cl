@@ -1,10 +1,10 @@
-// Convolution on NVIDIA's tensor cores (Ampere and later), as an implicit matrix product with inline PTX.
+// Convolution on NVIDIA's tensor cores (Ampere and later), as an implicit GEMM with inline PTX.
 //
 // A group computes TILE_M positions x TILE_N channels with WARPS_M x WARPS_N warps. A step is 128 bytes of the
 // reduction for each position and channel, so fp16 and TF32 share all addressing. STAGES steps are in local
 // memory or on their way there. The eight 16-byte chunks of a row are swizzled against bank conflicts.
 // Weights are [step][channel][128 bytes]. The tap table has an entry for each COPY bytes. WIDTH is 2.
-// With SPLIT, three TF32 products stand for one in fp32, and a tile's weights are followed by what rounding left of them.
+// With TF32X3, three TF32 products stand for one in fp32, and a tile's weights are followed by their low parts.
 #define PTX_CLAMP
 #include "conv/conv.cl"
 
@@ -15,9 +15,9 @@
 #define ENTRIES (128 / COPY)
 #define COPY_ROWS (GROUP_SIZE / ENTRIES)
 #define WEIGHTS_AT (TILE_M * 128)
-#define WEIGHT_ROWS (SPLIT ? 2 * TILE_N : TILE_N)
+#define WEIGHT_ROWS (TF32X3 ? 2 * TILE_N : TILE_N)
 #define STAGE_BYTES (WEIGHTS_AT + WEIGHT_ROWS * 128)
-// A tile so large is alone on its multiprocessor, and so must itself start a step before the last has ended.
+// A tile this large is alone on its multiprocessor, so it hides latency by starting a step before the last has ended.
 // TF32 cannot: its inputs are in registers, which the next step would overwrite.
 #define LAG (STAGES > 3 && IN_IS_HALF)
 #define OUT_PITCH ((TILE_N + 8) * sizeof(OUT_TYPE))
@@ -68,7 +68,7 @@ FUNCTION void fetch_piece(local uchar *to, global const OUT_TYPE *from) {
 #endif
 }
 
-FUNCTION float2 staged(local const uchar *from) {
+FUNCTION float2 read_staged(local const uchar *from) {
 #if OUT_IS_HALF
     const uint halves = *(local const uint *)from;
     return vload_half2(0, (const half *)&halves);
@@ -91,21 +91,21 @@ KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor chann
                    const divisor phase_count) {
     local uchar memory[LOCAL_BYTES] __attribute__((aligned(1024)));
 #if WARPGROUPS
-    END_UNLESS_UNCOVERED();
+    RETURN_UNLESS_PATCHED();
 #endif
     const uint stages = (uint)(size_t)memory, item = get_local_id(0), lane = item % 32, warp = item / 32;
     const uint warp_row = warp % WARPS_M * WARP_M, warp_column = warp / WARPS_M * WARP_N;
     uint rest = get_group_id(0);
-    const uint channel_tile = peel(&rest, channel_tiles), phase_index = peel(&rest, phase_count);
+    const uint channel_tile = divmod(&rest, channel_tiles), phase_index = divmod(&rest, phase_count);
     const uint first = rest * TILE_M;
     uint group = channel_tile;
-    const uint first_channel = peel(&group, group_tiles) * TILE_N;
+    const uint first_channel = divmod(&group, group_tiles) * TILE_N;
     const phase own = {TRANSPOSED ? phases[phase_index].first : 0, phases[phase_index].count};
 
     origin origins[TILE_M / COPY_ROWS];
     UNROLL for (int i = 0; i < TILE_M / COPY_ROWS; i++)
         origins[i] = origin_of(first + item / ENTRIES + i * COPY_ROWS, g);
-    x += group * g.group_pitch;
+    x += group * g.group_inputs;
     const uint step_weights = channel_tiles.size * WEIGHT_ROWS * 8;
     weights += own.first * step_weights + channel_tile * WEIGHT_ROWS * 8;
     // The table ends with a spare step, so the next tap can always be fetched one step early.
@@ -126,7 +126,7 @@ KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor chann
 
     ROLLED for (int step = 1; step < STAGES - LAG; step++) { FETCH_STEP() }
 
-    // What the epilogue reads sets out now, so that a short sum does not wait for it afterwards.
+    // What the epilogue reads is prefetched now, so that a short reduction does not wait for it afterwards.
     const uint piece_column = item % PIECES * (sizeof(piece) / sizeof(OUT_TYPE));
     const bool has_pieces = first_channel + piece_column < g.group_outputs;
     const uint start = group * g.group_outputs + first_channel + piece_column;
@@ -134,36 +134,39 @@ KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor chann
         asm volatile("prefetch.global.L1 [%0];" ::"l"(scales + channel_tile * TILE_N + item * 32));
         asm volatile("prefetch.global.L1 [%0];" ::"l"(biases + channel_tile * TILE_N + item * 32));
     }
-    if (HAS_RESIDUAL && has_pieces && piece_column * sizeof(OUT_TYPE) % 64 == 0)
+#if STAGED >= 0
+#define STAGED_AT(pixel) (PASTE(operand, STAGED) + (start + operand_row(e.layouts[STAGED], 1, pixel)))
+    if (has_pieces && piece_column * sizeof(OUT_TYPE) % 64 == 0)
         FOR_PIECE_ROWS(i) {
-            const int target = output_offset(first + i + item / PIECES, phase_index, g);
-            if (target >= 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(residual + start + target));
+            const int pixel = output_pixel(first + i + item / PIECES, phase_index, g);
+            if (pixel >= 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(STAGED_AT(pixel)));
         }
+#endif
 
-    warp_sums sums = {0}, step_sums = {0};
+    warp_accumulators acc = {0}, step_acc = {0};
     ROLLED for (int step = 0; step < own.count; step++) {
         const uint inputs = stages + reading + warp_row * 128;
         const uint filters = stages + reading + WEIGHTS_AT + warp_column * 128;
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2 - LAG) : "memory");
         publish_copies();
         barrier(CLK_LOCAL_MEM_FENCE);
-        start_step(SPLIT ? step_sums : sums, inputs, filters);
+        start_step(TF32X3 ? step_acc : acc, inputs, filters);
         FETCH_STEP()
-        finish_step(SPLIT ? step_sums : sums, inputs, filters, LAG);
+        finish_step(TF32X3 ? step_acc : acc, inputs, filters, LAG);
         // A tensor core rounds towards zero, which over a long sum would pass the error limit of fp32.
-        UNROLL for (int i = 0; SPLIT && i < WARP_N / 2; i++) sums[0][i / 4][i % 4] += step_sums[0][i / 4][i % 4];
+        UNROLL for (int i = 0; TF32X3 && i < WARP_N / 2; i++) acc[0][i / 4][i % 4] += step_acc[0][i / 4][i % 4];
         reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
     }
 
-    if (LAG) finish_step(sums, 0, 0, false);
+    if (LAG) finish_step(acc, 0, 0, false);
 
-    // The tile leaves through local memory, so that global stores are wide and adjacent. A residual arrives so too.
+    // The tile leaves through local memory, so that global stores are wide and adjacent. A residual is staged there too.
     local uchar *pieces = memory + item / PIECES * OUT_PITCH + piece_column * sizeof(OUT_TYPE);
     barrier(CLK_LOCAL_MEM_FENCE);
-#if HAS_RESIDUAL
+#if STAGED >= 0
     FOR_PIECE_ROWS(i) {
-        const int target = output_offset(first + i + item / PIECES, phase_index, g);
-        if (has_pieces && target >= 0) fetch_piece(pieces + i * OUT_PITCH, residual + start + target);
+        const int pixel = output_pixel(first + i + item / PIECES, phase_index, g);
+        if (has_pieces && pixel >= 0) fetch_piece(pieces + i * OUT_PITCH, STAGED_AT(pixel));
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -171,15 +174,21 @@ KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor chann
     UNROLL for (int n = 0; n < WARP_N / 8; n++) {
         const uint column = warp_column + n * 8 + lane % 4 * 2;
         UNROLL for (int m = 0; m < WARP_M / 8; m++) {
-            local uchar *cell = memory + (warp_row + m * 8 + lane / 4) * OUT_PITCH + column * sizeof(OUT_TYPE);
-            const float2 sum = (float2)(sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1]);
-            stage_result(cell, FINISH(sum, channel_tile * TILE_N + column, HAS_RESIDUAL ? staged(cell) : 0.0f));
+            const uint row = warp_row + m * 8 + lane / 4;
+            local uchar *place = memory + row * OUT_PITCH + column * sizeof(OUT_TYPE);
+            const float2 sum = (float2)(acc[m / 2][n][m % 2 * 2], acc[m / 2][n][m % 2 * 2 + 1]);
+            const int pixel = output_pixel(first + row, phase_index, g);
+            const int count = pixel < 0 ? 0 : g.group_outputs - first_channel - column;
+            stage_result(place, apply_epilogue(SCALED(sum, channel_tile * TILE_N + column), pixel,
+                                               group * g.group_outputs + first_channel + column, count, ALIGNED_OUTPUT,
+                                               STAGED >= 0 ? read_staged(place) : 0.0f, EPILOGUE));
         }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
     FOR_PIECE_ROWS(i) {
-        const int target = output_offset(first + i + item / PIECES, phase_index, g);
-        if (has_pieces && target >= 0) *(global piece *)(y + start + target) = *(local piece *)(pieces + i * OUT_PITCH);
+        const int pixel = output_pixel(first + i + item / PIECES, phase_index, g);
+        if (has_pieces && pixel >= 0)
+            *(global piece *)(y + (start + output_offset(pixel, g))) = *(local piece *)(pieces + i * OUT_PITCH);
     }
 }

@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from clserve.graph.primitives import Convolve
+from clserve.graph.target import Target
 from clserve.kernels.builder import Builder
-from clserve.kernels.conv.layer import Layer
-from clserve.kernels.conv.phases import Reduction, pad_groups
+from clserve.kernels.conv.phases import ReductionOrder, pad_groups
+from clserve.kernels.conv.problem import ConvProblem
 from clserve.kernels.launch import ceil_div, round_up
-from clserve.kernels.target import Target
 from clserve.ops.spec import FLOAT16
 
 _STEP_BYTES = 128
 
 
-class Tile(NamedTuple):
+class TensorCoreTile(NamedTuple):
     m: int
     n: int
     warps_m: int
@@ -25,18 +25,23 @@ class Tile(NamedTuple):
     warpgroups: bool = False
 
 
-def _warpgroups(rows: int, columns: int, stages: int) -> Tile:
-    return Tile(rows, columns, rows // 16, 1, stages, warpgroups=True)
+def _warpgroups(rows: int, columns: int, stages: int) -> TensorCoreTile:
+    return TensorCoreTile(rows, columns, rows // 16, 1, stages, warpgroups=True)
 
 
 # These fit in the 99 KB of local memory that the smallest supported GPUs give a group.
-_WARP_TILES = (Tile(128, 32, 4, 1, 3), Tile(128, 128, 2, 4, 3), Tile(128, 64, 4, 1, 2), Tile(128, 64, 2, 2, 3))
+_WARP_TILES = (
+    TensorCoreTile(128, 32, 4, 1, 3),
+    TensorCoreTile(128, 128, 2, 4, 3),
+    TensorCoreTile(128, 64, 4, 1, 2),
+    TensorCoreTile(128, 64, 2, 2, 3),
+)
 # Rows, columns and stages, for Hopper.
 _SHAPES = (
     *((128, 128, 3), (64, 128, 3), (128, 64, 3), (128, 256, 4), (256, 128, 4)),
     *((128, 64, 2), (64, 128, 2), (64, 64, 2), (128, 32, 2), (64, 32, 2)),
 )
-_SPLIT_SHAPES = ((64, 64, 3), (64, 64, 2), (64, 128, 2), (128, 128, 3), (64, 32, 3))
+_3XTF32_SHAPES = ((64, 64, 3), (64, 64, 2), (64, 128, 2), (128, 128, 3), (64, 32, 3))
 _LEAST_WAVE_USE = 0.9
 
 
@@ -59,21 +64,21 @@ def spare_channels(conv: Convolve, dtype: np.dtype) -> int:
     return 0 if channels % 4 == 0 else -channels % (4 if channels < 4 else 16 // dtype.itemsize)
 
 
-def space(layer: Layer, target: Target) -> list[Tile]:
-    outputs, reduction = layer.geometry.group_outputs, _reduction(layer)
-    taps = layer.conv.window.size[0] * layer.conv.window.size[1]
-    steps = ceil_div(taps * reduction.channels, reduction.step * layer.phase_count)
+def space(problem: ConvProblem, target: Target) -> list[TensorCoreTile]:
+    outputs, reduction = problem.geometry.group_outputs, _reduction(problem)
+    taps = problem.conv.window.size[0] * problem.conv.window.size[1]
+    steps = ceil_div(taps * reduction.channels, reduction.step * problem.phase_count)
     if not target.warpgroups:
         return list(dict.fromkeys([_warp_tile(outputs, steps), *_WARP_TILES]))
     if target.precision == "fp32":
-        usual, others = (64, 64 if outputs > 32 else 32, 3), list(_SPLIT_SHAPES)
+        usual, others = (64, 64 if outputs > 32 else 32, 3), list(_3XTF32_SHAPES)
     else:
-        usual, others = _warpgroup_shape(layer, steps, target.compute_units), list(_SHAPES)
+        usual, others = _warpgroup_shape(problem, steps, target.compute_units), list(_SHAPES)
     fitting = (shape for shape in others if shape[1] <= max(32, 2 * outputs - 1))
     return [_warpgroups(*shape) for shape in dict.fromkeys([usual, *fitting])]
 
 
-def _warp_tile(outputs: int, steps: int) -> Tile:
+def _warp_tile(outputs: int, steps: int) -> TensorCoreTile:
     if outputs <= 32:
         return _WARP_TILES[0]
     if outputs in (128, 256) and steps > 2:
@@ -81,67 +86,71 @@ def _warp_tile(outputs: int, steps: int) -> Tile:
     return _WARP_TILES[2 if steps <= 2 else 3]
 
 
-def _warpgroup_shape(layer: Layer, steps: int, multiprocessors: int) -> tuple[int, int, int]:
-    """Short sums wait on memory, so they take small tiles, many to a multiprocessor. Long ones take the largest
-    tiles that still share out evenly. The shapes are few, since each is a program to compile."""
-    outputs, is_half = layer.geometry.group_outputs, layer.x.dtype == FLOAT16
+def _warpgroup_shape(problem: ConvProblem, steps: int, multiprocessors: int) -> tuple[int, int, int]:
+    """Short reductions are memory-bound, so they take small tiles, many to a multiprocessor. Long ones take the
+    largest tiles that still fill whole waves. The shapes are few, since each is a program to compile."""
+    outputs, is_half = problem.geometry.group_outputs, problem.x.dtype == FLOAT16
     if outputs <= 32:
         return 128, 32, 3 if steps > 1 else 2
     if is_half and steps <= 2:
         return 128, 64, 2
     if round_up(outputs, 64) < round_up(outputs, 128):
         return 128, 64, 3
-    waves = layer.tiling(128, 256)[0] / multiprocessors
+    waves = problem.tiling(128, 256)[0] / multiprocessors
     if steps >= 32 and outputs % 256 == 0 and waves > _LEAST_WAVE_USE * math.ceil(waves):
         return 128, 256, 4
-    too_few = layer.tiling(128, 128)[0] < (1 if is_half else 3) * multiprocessors
+    too_few = problem.tiling(128, 128)[0] < (1 if is_half else 3) * multiprocessors
     return (64, 128, 3) if steps >= 32 and too_few else (128, 128, 3)
 
 
-def _reduction(layer: Layer) -> Reduction:
-    channels, itemsize = layer.geometry.group_pitch, layer.x.dtype.itemsize
-    return Reduction(channels, entry=(8 if channels * itemsize % 16 else 16) // itemsize, step=_STEP_BYTES // itemsize)
+def _reduction(problem: ConvProblem) -> ReductionOrder:
+    channels, itemsize = problem.geometry.group_inputs, problem.x.dtype.itemsize
+    return ReductionOrder(
+        channels, entry=(8 if channels * itemsize % 16 else 16) // itemsize, step=_STEP_BYTES // itemsize
+    )
 
 
-def launch(builder: Builder, layer: Layer, tile: Tile) -> None:
-    conv, g, dtype, reduction = layer.conv, layer.geometry, layer.x.dtype, _reduction(layer)
-    split, copy = builder.target.precision == "fp32", reduction.entry * dtype.itemsize
+def launch(builder: Builder, problem: ConvProblem, tile: TensorCoreTile) -> None:
+    conv, g, dtype, reduction = problem.conv, problem.geometry, problem.x.dtype, _reduction(problem)
+    is_3xtf32, copy = builder.target.precision == "fp32", reduction.entry * dtype.itemsize
 
     def pack() -> np.ndarray:
         filters = np.ldexp(conv.filters().astype(np.float32, copy=False), -exponents()[:, None, None, None])
         terms = [filters.astype(FLOAT16) if dtype == FLOAT16 else _rounded_to_tf32(filters)]
-        if split:
+        if is_3xtf32:
             terms.append(_rounded_to_tf32(filters - terms[0]))
         matrices = (pad_groups(reduction.matrix(conv.window, term), conv.groups, tile.n) for term in terms)
         tiles = [matrix.reshape(len(matrix) // tile.n, tile.n, -1, reduction.step) for matrix in matrices]
         return np.stack([each.transpose(2, 0, 1, 3) for each in tiles], axis=2)
 
     def exponents() -> np.ndarray:
-        return np.zeros(conv.out_channels, np.int32) if split else _exponents(conv)
+        return np.zeros(conv.out_channels, np.int32) if is_3xtf32 else _exponents(conv)
 
-    weights = layer.constant(("tensor_core", reduction, tile.n, split), pack)
-    scales = layer.constant(
-        ("tensor_core scales", tile.n, split, conv.scale.tobytes()),
+    weights = problem.constant(("tensor_core", reduction, tile.n, is_3xtf32), pack)
+    scales = problem.constant(
+        ("tensor_core scales", tile.n, is_3xtf32, conv.scale.tobytes()),
         lambda: pad_groups(np.ldexp(conv.scale, exponents()).astype(np.float32), conv.groups, tile.n),
     )
-    groups, divisors = layer.tiling(tile.m, tile.n)
+    staged = (i for i in problem.epilogue.residuals if problem.epilogue.operands[i].dtype == problem.y.dtype)
+    groups, divisors = problem.tiling(tile.m, tile.n)
     builder.launch(
         "conv/tensor_core.cl",
-        layer.defines(2)
+        problem.defines(2)
         | {"TILE_M": tile.m, "TILE_N": tile.n, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n}
         | (_warpgroup_defines(tile.n, dtype) if tile.warpgroups else {})
-        | {"WARPGROUPS": tile.warpgroups, "STAGES": tile.stages, "COPY": copy, "SPLIT": split}
-        | {"ALIGNED_OUTPUT": g.group_outputs * layer.y.dtype.itemsize % 16 == 0},
+        | {"WARPGROUPS": tile.warpgroups, "STAGES": tile.stages, "COPY": copy, "TF32X3": is_3xtf32}
+        | {"ALIGNED_OUTPUT": g.group_outputs * problem.y.dtype.itemsize % 16 == 0, "STAGED": next(staged, -1)},
         (groups,),
         32 * tile.warps_m * tile.warps_n,
-        *layer.arguments(weights, tile.n, scales),
-        *layer.tables(reduction),
+        *problem.arguments(weights, tile.n, scales),
+        *problem.tables(reduction),
         *divisors,
+        is_vendor_specific=True,
     )
 
 
 def _warpgroup_defines(columns: int, dtype: np.dtype) -> dict[str, int | str]:
-    """One instruction names every sum, and the preprocessor cannot count."""
+    """One instruction names every accumulator, and the preprocessor cannot count."""
     count = columns // 2
 
     def registers(first: int, number: int) -> str:
@@ -150,8 +159,8 @@ def _warpgroup_defines(columns: int, dtype: np.dtype) -> dict[str, int | str]:
     factors = f"%{count}, %{count + 1}" if dtype == FLOAT16 else f"{registers(count, 4)}, %{count + 4}"
     return {
         "SHAPE": f'"m64n{columns}"',
-        "OPERANDS": f'"{registers(0, count)}, {factors}"',
-        "SUMS": ", ".join(f'"+f"(sums[0][{index // 4}][{index % 4}])' for index in range(count)),
+        "REGISTERS": f'"{registers(0, count)}, {factors}"',
+        "ACCUMULATORS": ", ".join(f'"+f"(acc[0][{index // 4}][{index % 4}])' for index in range(count)),
     }
 
 

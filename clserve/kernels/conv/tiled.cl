@@ -1,4 +1,4 @@
-// Convolution for any GPU, in plain OpenCL C 1.2: an implicit matrix product through local memory.
+// Convolution for any GPU, in plain OpenCL C 1.2: an implicit GEMM through local memory.
 //
 // A group computes TILE_M positions x TILE_N channels, and each item ITEM_M x ITEM_N of them, in blocks of 4 x 4
 // spread over the tile so that neighbours read adjacent local memory. While one step of DEPTH products is
@@ -19,31 +19,31 @@ KERNEL tiled(CONV_PARAMETERS(values), TABLE_PARAMETERS, const divisor channel_ti
     local values inputs[DEPTH * INPUT_PITCH], filters[WEIGHT_VECTORS];
     const uint item = get_local_id(0), across = item % ACROSS, down = item / ACROSS;
     uint rest = get_group_id(0);
-    const uint channel_tile = peel(&rest, channel_tiles), phase_index = peel(&rest, phase_count);
+    const uint channel_tile = divmod(&rest, channel_tiles), phase_index = divmod(&rest, phase_count);
     const uint first = rest * TILE_M;
     uint group = channel_tile;
-    const uint first_channel = peel(&group, group_tiles) * TILE_N;
+    const uint first_channel = divmod(&group, group_tiles) * TILE_N;
     const phase own = phases[phase_index];
 
     const uint entry = item % ENTRIES, row = item / ENTRIES;
     origin origins[INPUT_LOADS];
     UNROLL for (int i = 0; i < INPUT_LOADS; i++) origins[i] = origin_of(first + row + i * (GROUP_SIZE / ENTRIES), g);
 
-    values sums[ITEM_M][ITEM_N / 4], next_filters[WEIGHT_LOADS];
+    values acc[ITEM_M][ITEM_N / 4], next_filters[WEIGHT_LOADS];
     lanes next_inputs[INPUT_LOADS];
     UNROLL for (int m = 0; m < ITEM_M; m++)
-        UNROLL for (int n = 0; n < ITEM_N / 4; n++) sums[m][n] = 0;
+        UNROLL for (int n = 0; n < ITEM_N / 4; n++) acc[m][n] = 0;
 
     for (int step = 0; step <= own.count; step++) {
         if (step < own.count) {
             const tap t = taps[(own.first + step) * ENTRIES + entry];
-            const uint shift = tap_offset(t, g) + group * g.group_pitch;
+            const uint shift = tap_offset(t, g) + group * g.group_inputs;
             UNROLL for (int i = 0; i < INPUT_LOADS; i++) {
                 global const IN_TYPE *from = x + (origins[i].offset + shift);
 #if GATHER == 4
-                next_inputs[i].all = reaches_input(origins[i], t, g) ? CENTRED(load(from), e) : (values)0;
+                next_inputs[i].all = reaches_input(origins[i], t, g) ? CENTRED(load(from), g) : (values)0;
 #else
-                next_inputs[i].lane[0] = reaches_input(origins[i], t, g) ? CENTRED(load_one(from), e) : 0;
+                next_inputs[i].lane[0] = reaches_input(origins[i], t, g) ? CENTRED(load_one(from), g) : 0;
 #endif
             }
             UNROLL for (int i = 0; i < WEIGHT_LOADS; i++) {
@@ -58,7 +58,7 @@ KERNEL tiled(CONV_PARAMETERS(values), TABLE_PARAMETERS, const divisor channel_ti
                     const lanes input = {inputs[k * INPUT_PITCH + m * DOWN + down]};
                     UNROLL for (int n = 0; n < ITEM_N / 4; n++) {
                         const values filter = filters[k * (TILE_N / 4) + n * ACROSS + across];
-                        UNROLL for (int i = 0; i < 4; i++) sums[m * 4 + i][n] += input.lane[i] * filter;
+                        UNROLL for (int i = 0; i < 4; i++) acc[m * 4 + i][n] += input.lane[i] * filter;
                     }
                 }
             }
@@ -76,15 +76,16 @@ KERNEL tiled(CONV_PARAMETERS(values), TABLE_PARAMETERS, const divisor channel_ti
     }
 
     UNROLL for (int m = 0; m < ITEM_M; m++) {
-        const int target = output_offset(first + (m / 4 * DOWN + down) * 4 + m % 4, phase_index, g);
+        const int pixel = output_pixel(first + (m / 4 * DOWN + down) * 4 + m % 4, phase_index, g);
         UNROLL for (int n = 0; n < ITEM_N / 4; n++) {
             const uint column = (n * ACROSS + across) * 4;
             const int remaining = g.group_outputs - first_channel - column;
-            if (target < 0 || remaining <= 0) continue;
-            const uint at = target + group * g.group_outputs + first_channel + column;
-            const floats added = load_residual(residual, at, ALIGNED_OUTPUT ? WIDTH : remaining, ALIGNED_OUTPUT);
-            const values result = FINISH(sums[m][n], channel_tile * TILE_N + column, added);
-            global OUT_TYPE *to = y + at;
+            if (pixel < 0 || remaining <= 0) continue;
+            const uint channel = group * g.group_outputs + first_channel + column;
+            const int count = ALIGNED_OUTPUT ? WIDTH : remaining;
+            const floats result =
+                FINISH(acc[m][n], channel_tile * TILE_N + column, pixel, channel, count, ALIGNED_OUTPUT);
+            global OUT_TYPE *to = y + (output_offset(pixel, g) + channel);
 #if ALIGNED_OUTPUT
             store(to, result);
 #else

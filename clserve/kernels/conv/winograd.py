@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from clserve.kernels.builder import Builder
-from clserve.kernels.conv.layer import Layer
 from clserve.kernels.conv.phases import pad_groups
+from clserve.kernels.conv.problem import ConvProblem
 from clserve.kernels.launch import Memory, ceil_div, divisor
 
 _A, _B = 0.625, 1.5
@@ -25,20 +25,24 @@ class Winograd(NamedTuple):
     patches: int  # in a task. More share each weight, and fewer fit in a nearer cache.
 
 
-def applies(layer: Layer, width: int) -> bool:
+def applies(problem: ConvProblem, width: int) -> bool:
     """The batch size has no say, so that a row's result does not depend on its batch."""
-    g, window = layer.geometry, layer.conv.window
+    g, window = problem.geometry, problem.conv.window
     plain = (window.size, window.stride, window.dilation, window.transposed) == ((3, 3), (1, 1), (1, 1), False)
-    fits = g.pitch % width == 0 and g.out_channels % width == 0 and min(g.pitch, g.out_channels) >= _FEWEST_CHANNELS
+    fits = (
+        g.group_inputs % width == 0
+        and g.out_channels % width == 0
+        and min(g.group_inputs, g.out_channels) >= _FEWEST_CHANNELS
+    )
     products = 36 * ceil_div(g.out_height, 4) * ceil_div(g.out_width, 4)
-    pays = 2 * products <= 9 * g.out_height * g.out_width and g.pitch * g.out_channels <= _MOST_WEIGHTS
-    return plain and fits and pays and g.pitch <= _MOST_INPUTS
+    pays = 2 * products <= 9 * g.out_height * g.out_width and g.group_inputs * g.out_channels <= _MOST_WEIGHTS
+    return plain and fits and pays and g.group_inputs <= _MOST_INPUTS
 
 
-def launch(builder: Builder, layer: Layer, tile: Winograd) -> None:
-    g, block = layer.geometry, tile.vectors * tile.width
+def launch(builder: Builder, problem: ConvProblem, tile: Winograd) -> None:
+    g, block = problem.geometry, tile.vectors * tile.width
     rows, columns = ceil_div(g.out_height, 4), ceil_div(g.out_width, 4)
-    patches, blocks = layer.y.shape[0] * rows * columns, ceil_div(g.out_channels, block)
+    patches, blocks = problem.y.shape[0] * rows * columns, ceil_div(g.out_channels, block)
     tiles = max(1, ceil_div(patches, tile.pixels))
     tiles_per_task = ceil_div(tiles, ceil_div(tiles * tile.pixels, tile.patches))
     runs, items_wanted = ceil_div(tiles, tiles_per_task), _ITEMS_PER_CORE * builder.target.compute_units
@@ -48,20 +52,20 @@ def launch(builder: Builder, layer: Layer, tile: Winograd) -> None:
     items = min(runs * block_runs, items_wanted) if patches else 0
 
     def transformed() -> np.ndarray:
-        filters = pad_groups(layer.conv.filters(), 1, block).reshape(blocks, block, g.pitch, 9)
+        filters = pad_groups(problem.conv.filters(), 1, block).reshape(blocks, block, g.group_inputs, 9)
         both_ways = np.kron(*[_filter_transform()] * 2)
         with np.errstate(invalid="ignore", over="ignore"):  # the kernel sums directly what these spoil
             return np.stack([(both_ways @ each.T.reshape(9, -1)).astype(np.float32) for each in filters])
 
     builder.launch(
         "conv/simd_winograd.cl",
-        layer.defines(tile.width) | {"PIXELS": tile.pixels, "VECTORS": tile.vectors, "A": f"{_A}f", "B": f"{_B}f"},
+        problem.defines(tile.width) | {"PIXELS": tile.pixels, "VECTORS": tile.vectors, "A": f"{_A}f", "B": f"{_B}f"},
         (items,),
         1,
-        *layer.arguments(layer.constant(("winograd", block), transformed), block),
-        layer.blocked_weights(block),
-        layer.padding(g.pitch),
-        Memory(items * 36 * (tiles_per_task * tile.pixels * (g.pitch + block) + 2 * _LINE), 4),
+        *problem.arguments(problem.constant(("winograd", block), transformed), block),
+        problem.blocked_weights(block),
+        problem.padding(g.group_inputs),
+        Memory(items * 36 * (tiles_per_task * tile.pixels * (g.group_inputs + block) + 2 * _LINE), 4),
         (
             patches,
             tiles_per_task,

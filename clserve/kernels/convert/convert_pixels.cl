@@ -15,7 +15,7 @@ KERNEL convert_pixels(global const IN_TYPE *restrict x, global OUT_TYPE *restric
     const size_t in_step = IN_PLANAR ? plane : 1, out_step = OUT_PLANAR ? plane : 1;
     FOR_OUTER(line, work) {
         uint image = line;
-        const size_t start = peel(&image, height) * width;
+        const size_t start = divmod(&image, height) * width;
         FOR_INNER(column, work) {
             const size_t pixel = start + column;
             global const IN_TYPE *from = x + image * plane * CHANNELS + pixel * (IN_PLANAR ? 1 : CHANNELS);

@@ -28,14 +28,14 @@ KERNEL transpose_blocks(global const IN_TYPE *restrict x, global OUT_TYPE *restr
     const uint pixels = IN_PLANAR ? columns : rows, channels = IN_PLANAR ? rows : columns;
     FOR_OUTER(strip, work) {
         uint image = strip;
-        const uint first = peel(&image, strips) * STRIP, last = min(first + STRIP, pixels);
+        const uint first = divmod(&image, strips) * STRIP, last = min(first + STRIP, pixels);
         global const IN_TYPE *from = x + image * rows * columns;
         global OUT_TYPE *to = y + image * rows * columns;
         FOR_INNER(block, work) {
             const uint channel = min(block * 8, channels - 8);  // the last block overlaps its neighbour
             for (uint pixel = first; pixel < last; pixel += 8) {
                 const uint row = IN_PLANAR ? channel : pixel, column = IN_PLANAR ? pixel : channel;
-                // The planes are long runs that the hardware follows. Pixels are strided, and need help.
+                // The planes are long runs that the hardware prefetches. Pixels are strided, so it does not.
                 UNROLL for (int i = 0; i < 8; i += 2) {
                     const size_t ahead = (pixel + i + block % 2) * channels + channel + 16;
                     if (IN_PLANAR) PREFETCH(to + ahead);

@@ -6,7 +6,7 @@ KERNEL transpose_tiles(global const IN_TYPE *restrict x, global OUT_TYPE *restri
                        const uint columns, const divisor tiles_down, const divisor tiles_across) {
     local float tile[TILE][TILE + 1];
     uint image = get_group_id(0);
-    const uint left = peel(&image, tiles_across) * TILE, top = peel(&image, tiles_down) * TILE;
+    const uint left = divmod(&image, tiles_across) * TILE, top = divmod(&image, tiles_down) * TILE;
     const uint fast = get_local_id(0) % TILE, slow = get_local_id(0) / TILE, start = image * rows * columns;
 
     UNROLL for (uint i = 0; i < TILE; i += GROUP_SIZE / TILE)

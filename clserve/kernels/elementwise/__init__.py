@@ -1,25 +1,46 @@
-"""Launches of elementwise.cl: fused arithmetic, and copies between any two views."""
+"""Fused element-wise arithmetic, and copies between any two tensors."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from clserve.graph.expression import OPERAND, Expression, Step, call
-from clserve.kernels.builder import Builder
-from clserve.kernels.expression import expression_defines, value_type
-from clserve.kernels.launch import ceil_div, divisor
-from clserve.kernels.tensor import c_type, storage
-from clserve.kernels.view import View, merged_axes
+from clserve.graph.expression import OPERAND, Expression, Step, call, is_float_cast
+from clserve.graph.primitives import Elementwise
+from clserve.kernels.builder import Builder, Output
+from clserve.kernels.defines import expression_defines, operand_entry, storage, value_type
+from clserve.kernels.launch import Memory, ceil_div, divisor
+from clserve.kernels.tensor import Tensor, merged_axes, row_major
 from clserve.ops.spec import FLOAT16, Spec, is_narrow_float
 
 _RANKS = 1, 3, 5, 12  # few, so that programs are shared
 _VECTORS_PER_RUN = 512
 _SHORTEST_VECTOR_LINE = 3
-_STRIDED = 2
 
 
-def copy(builder: Builder, x: View, y: View) -> None:
+def elementwise(builder: Builder, primitive: Elementwise, inputs: list[Tensor], y: Output) -> Tensor:
+    if is_float_cast(primitive.expression):
+        return inputs[0]
+    whole = [x for x in inputs if isinstance(x.memory, Memory) and x.shape == y.spec.shape]
+    if not any(x.dtype == FLOAT16 for x in whole) or _may_overflow_half(primitive.expression, inputs):
+        y = y.unrounded()
+    result = y.allocate(whole[0].order if whole else row_major(len(y.spec.shape)), lambda view: True)
+    evaluate(builder, primitive.expression, inputs, result)
+    return result
+
+
+def _may_overflow_half(expression: Expression, inputs: list[Tensor]) -> bool:
+    """Whether it has an exponential, a power or a square."""
+    sources = [
+        inputs[step.arguments[0]] if step.function == OPERAND else index for index, step in enumerate(expression)
+    ]
+    return any(
+        function in ("exp", "power") or (function == "multiply" and sources[arguments[0]] == sources[arguments[1]])
+        for function, arguments, _ in expression
+    )
+
+
+def copy(builder: Builder, x: Tensor, y: Tensor) -> None:
     """`x` broadcasts. Without a change of dtype, its bits are kept."""
     if x.dtype != y.dtype:
         evaluate(builder, call("cast", [x.dtype], y.dtype), [x], y)
@@ -29,40 +50,36 @@ def copy(builder: Builder, x: View, y: View) -> None:
     evaluate(builder, (Step(OPERAND, (0,), word),), [x], y)
 
 
-def evaluate(builder: Builder, expression: Expression, operands: Sequence[View], y: View) -> None:
+def evaluate(builder: Builder, expression: Expression, operands: Sequence[Tensor], y: Tensor) -> None:
     if y.spec.size == 0:
         return
     views = [view.expanded(y.shape).transposed(y.order) for view in (*operands, y)]
     axes = merged_axes(views[-1].shape, [view.strides for view in views])
-    nowhere = 1, (0,) * len(views)
-    length, steps = axes.pop() if axes and axes[-1][1][-1] == 1 else nowhere
+    unit_axis = 1, (0,) * len(views)
+    length, steps = axes.pop() if axes and axes[-1][1][-1] == 1 else unit_axis
     rank = next(rank for rank in _RANKS if rank >= len(axes))
-    axes = [*reversed(axes), *[nowhere] * (rank - len(axes))]
-    places = [(view.offset, steps[i], *(strides[i] for _, strides in axes)) for i, view in enumerate(views)]
+    axes = [*reversed(axes), *[unit_axis] * (rank - len(axes))]
+    layouts = [(view.offset, steps[i], *(strides[i] for _, strides in axes)) for i, view in enumerate(views)]
 
-    width = _width(builder, expression, length, places, y)
+    width = _width(builder, expression, length, layouts, y)
     vectors = ceil_div(length, width)
     inners = min(vectors, _VECTORS_PER_RUN) if builder.target.is_cpu else vectors
     runs = ceil_div(vectors, inners)
     kinds = {step.arguments[0]: value_type(step.dtype) for step in expression if step.function == OPERAND}
-    listed = (
-        f"X({i}, {c_type(x.dtype)}, {'FROM_HALF' if x.dtype == FLOAT16 else 'FROM_PLAIN'}, {kinds[i]}, "
-        f"{steps[i] if steps[i] in (0, 1) else _STRIDED})"
-        for i, x in enumerate(operands)
-    )
+    entries = (operand_entry(i, x.dtype, kinds[i], steps[i], rank) for i, x in enumerate(operands))
     builder.launch_grid(
         "elementwise/elementwise.cl",
         storage(y.dtype, y.dtype, width, value_type(y.dtype))
-        | expression_defines(expression, [f"operand{i}" for i in range(len(operands))])
-        | {"OPERANDS(X)": " ".join(listed), "COUNT": len(operands), "RANK": rank},
+        | expression_defines(expression, [f"value{i}" for i in range(len(operands))])
+        | {"OPERANDS(X)": " ".join(entries), "COUNT": len(operands), "RANK": rank},
         y.spec.size // length * runs,
         inners,
         *(view.memory for view in views),
-        (length, divisor(runs), *(divisor(size) for size, _ in axes), *places),
+        (length, divisor(runs), *(divisor(size) for size, _ in axes), *layouts),
     )
 
 
-def _width(builder: Builder, expression: Expression, length: int, places: list[tuple[int, ...]], y: View) -> int:
+def _width(builder: Builder, expression: Expression, length: int, layouts: list[tuple[int, ...]], y: Tensor) -> int:
     """Vectors of integers, bools and doubles follow other rules than scalars, so they are only loaded and cast."""
     others = {index for index, step in enumerate(expression) if not is_narrow_float(step.dtype)}
     for index, (function, arguments, _) in enumerate(expression):
@@ -70,5 +87,5 @@ def _width(builder: Builder, expression: Expression, length: int, places: list[t
             return 1
     if builder.target.is_cpu:
         return builder.target.vector_width if length >= _SHORTEST_VECTOR_LINE else 1
-    starts = (start for offset, step, *strides in places if step == 1 for start in (offset, *strides))
+    starts = (start for offset, step, *strides in layouts if step == 1 for start in (offset, *strides))
     return builder.target.width_for(math.gcd(length, *starts), y.dtype)

@@ -32,8 +32,8 @@ typedef struct {
 // Exact for n below 2^31.
 FUNCTION uint divide(uint n, divisor d) { return ((uint)((ulong)n * d.multiplier >> 32) + n) >> d.shift; }
 
-// Takes the fastest axis off a flat index: returns the position on it, and leaves the rest in *index.
-FUNCTION uint peel(uint *index, divisor axis) {
+// Returns the remainder, which is the position on the fastest axis, and leaves the quotient in *index.
+FUNCTION uint divmod(uint *index, divisor axis) {
     const uint rest = divide(*index, axis), position = *index - rest * axis.size;
     *index = rest;
     return position;
@@ -41,6 +41,11 @@ FUNCTION uint peel(uint *index, divisor axis) {
 
 // Whether 0 <= position < size.
 FUNCTION bool within(int position, uint size) { return (uint)position < size; }
+
+// Where a tensor's rows lie in its buffer, which may hold other tensors' channels between them.
+typedef struct {
+    uint offset, pitch;
+} row_layout;
 
 // Two nested loops. A CPU's work-item runs a share of the outer one; a GPU's runs one step of the inner one.
 typedef struct {

@@ -126,7 +126,7 @@ FUNCTION floats op_round_to_half(floats v) {
 #define double_softplus(v) (((v) < 0 ? 0 : (v)) + log1p(exp(-fabs(v))))
 #define double_divide_or_zero(a, b) ((b) == 0 ? 0 : (a) / (b))
 #define double_finite_or_zero(v) (isfinite(v) ? (v) : 0)
-// Moves a value that is all but whole onto the whole number, before it is truncated.
+// Rounds a value that is within a few ulp of an integer, so that truncating it gives that integer.
 #define double_nudge(v) (fabs((v) - rint(v)) <= 4 * DBL_EPSILON * fabs(v) ? rint(v) : (v))
 
 // The code of v in a small float format. The arguments from `sign` on are codes too.

@@ -1,4 +1,4 @@
-// Reads IN_TYPE and writes OUT_TYPE, WIDTH elements at a time, as numbers of the type VALUE.
+// Reads IN_TYPE and writes OUT_TYPE, WIDTH elements at a time, as numbers of the types VALUE and OUT_VALUE.
 // Halves are stored as their bits. On a GPU, a vector's address must be a multiple of its size.
 
 #if WIDTH == 1
@@ -24,7 +24,12 @@
 #define CONVERT(type, v) VECTOR(PASTE(convert_, type))(v)
 #endif
 
+#ifndef OUT_VALUE
+#define OUT_VALUE VALUE
+#endif
+
 typedef VECTOR(VALUE) values;
+typedef VECTOR(OUT_VALUE) out_values;
 typedef VECTOR(float) floats;
 
 // Where the last bits do not count. Programs are built with IEEE division, which is slow on a GPU.
@@ -58,7 +63,7 @@ FUNCTION values widen(const VECTOR(IN_TYPE) stored) {
 FUNCTION VALUE load_one(global const IN_TYPE *from) { return widen_one(*from); }
 FUNCTION values load(global const IN_TYPE *from) { return widen(READ(IN_TYPE, from)); }
 
-FUNCTION void store_one(global OUT_TYPE *to, VALUE v) {
+FUNCTION void store_one(global OUT_TYPE *to, OUT_VALUE v) {
 #if OUT_IS_HALF
     vstore_half_rte(v, 0, (global half *)to);
 #else
@@ -66,7 +71,7 @@ FUNCTION void store_one(global OUT_TYPE *to, VALUE v) {
 #endif
 }
 
-FUNCTION VECTOR(OUT_TYPE) narrow(values v) {
+FUNCTION VECTOR(OUT_TYPE) narrow(out_values v) {
 #if OUT_IS_HALF
     VECTOR(ushort) stored;
     PASTE(VECTOR(vstore_half), _rte)(v, 0, (half *)&stored);
@@ -76,11 +81,11 @@ FUNCTION VECTOR(OUT_TYPE) narrow(values v) {
 #endif
 }
 
-FUNCTION void store(global OUT_TYPE *to, values v) { WRITE(OUT_TYPE, narrow(v), to); }
+FUNCTION void store(global OUT_TYPE *to, out_values v) { WRITE(OUT_TYPE, narrow(v), to); }
 
 // Stores the first `count` lanes, at any alignment.
-FUNCTION void store_some(global OUT_TYPE *to, values v, int count) {
-    const lanes split = {v};
+FUNCTION void store_some(global OUT_TYPE *to, out_values v, int count) {
+    const union { out_values all; OUT_VALUE lane[WIDTH]; } split = {v};
     UNROLL for (int i = 0; i < WIDTH; i++)
         if (i < count) store_one(to + i, split.lane[i]);
 }

@@ -1,4 +1,4 @@
-// Takes listed slices along one axis of a dense tensor. Cells are moved as bits.
+// Takes listed slices along one axis of a dense tensor. Elements are moved as bits.
 // An index outside the axis takes its nearest end, so that no batch can read foreign memory.
 // With CHECKED it is reported too. Where several are outside, any one of them is.
 #include "include/common.cl"
@@ -12,7 +12,7 @@ KERNEL gather(global const IN_TYPE *restrict x, global const INDEX *restrict ind
     const uint inner = work.inners.size * WIDTH;
     FOR_OUTER(index, work) {
         uint outer = index;
-        const long given = indices[peel(&outer, count)], wrapped = given < 0 ? given + size : given;
+        const long given = indices[divmod(&outer, count)], wrapped = given < 0 ? given + size : given;
 #if CHECKED
         if (wrapped < 0 || wrapped >= size) {
             bad_index[0] = check;

@@ -5,18 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clserve.kernels.builder import Builder
+from clserve.graph.primitives import PadOrCrop
+from clserve.kernels.builder import Builder, Output
 from clserve.kernels.convert import convert
-from clserve.kernels.launch import GPU_GROUP, Divisor, Value, ceil_div, divisor, small_constant
-from clserve.kernels.tensor import Tensor, new_tensor
-from clserve.ops import Pad
+from clserve.kernels.launch import GPU_GROUP, ByValue, Divisor, ceil_div, divisor, small_constant
+from clserve.kernels.tensor import Tensor
 from clserve.ops.fields import Pair
-from clserve.ops.spec import Spec
 
 _WORDS = {1: "uchar", 2: "ushort", 4: "uint", 8: "ulong", 16: "uint4"}
 
 
-class _Axis(NamedTuple):
+class _PadAxis(NamedTuple):
     out: Divisor
     period: Divisor
     before: int
@@ -24,24 +23,21 @@ class _Axis(NamedTuple):
     stride: int
 
 
-def pad(builder: Builder, op: Pad, x: Tensor, y: Spec) -> Tensor:
-    x = convert(builder, x)
-    result = new_tensor(Spec(y.shape, x.dtype), x.layout)
-    if y.size == 0:
-        return result
-    pairs = op._pairs(len(x.shape))
-    order = (0, 2, 3, 1) if x.layout == "NHWC" and len(pairs) == 4 else range(len(pairs))
-    sizes, cell = _simplify([(x.shape[axis], pairs[axis]) for axis in order])
+def pad(builder: Builder, op: PadOrCrop, inputs: list[Tensor], output: Output) -> Tensor:
+    (x,), y, final = inputs, output.spec, output.final_order
+    order = final if final and x.is_dense(final) else x.nearest_layout
+    x, result = convert(builder, x, order), output.stored_as(x.dtype).allocate(order)
+    sizes, block = _simplify([(x.shape[axis], op.pairs[axis]) for axis in order])
 
-    # Elements are the widest words that divide a cell. A CPU reads the caller's array, at its own alignment.
-    cell_bytes, is_cpu = cell * x.dtype.itemsize, builder.target.is_cpu
-    word = math.gcd(x.dtype.itemsize, 8) if is_cpu else math.gcd(cell_bytes, 16)
-    run = cell_bytes // word
+    # It moves the widest words that divide a block. A CPU reads the caller's array, at its own alignment.
+    block_bytes, is_cpu = block * x.dtype.itemsize, builder.target.is_cpu
+    word = math.gcd(x.dtype.itemsize, 8) if is_cpu else math.gcd(block_bytes, 16)
+    run = block_bytes // word
     with np.errstate(over="ignore"):
-        value = np.tile(op._fill(y.dtype).astype(x.dtype), ceil_div(word, x.dtype.itemsize))
+        value = np.tile(op.fill.astype(x.dtype), ceil_div(word, x.dtype.itemsize))
     start, axes = _describe(sizes, run, op.mode)
 
-    layout: Value = (start, divisor(run), *axes)
+    layout: ByValue = (start, divisor(run), *axes)
     arguments = x.memory, result.memory, small_constant(value), layout
     defines: dict[str, int | str] = {"ELEMENT": _WORDS[word], "PATTERN": value.nbytes // word}
     defines |= {"MODE": op.mode.upper(), "LEADING": len(axes) - 1, "HAS_RUN": run > 1}
@@ -58,7 +54,7 @@ def pad(builder: Builder, op: Pad, x: Tensor, y: Spec) -> Tensor:
 
 
 def _simplify(axes: list[tuple[int, Pair]]) -> tuple[list[tuple[int, Pair]], int]:
-    """Merges neighbouring unpadded axes. Those at the end become one cell, whose size is returned too."""
+    """Merges neighbouring unpadded axes. Those at the end become one block, whose size is returned too."""
     merged: list[tuple[int, Pair]] = [(1, (0, 0))]
     for size, pair in axes:
         if pair == merged[-1][1] == (0, 0):
@@ -74,14 +70,14 @@ def _has_short_margins(sizes: list[tuple[int, Pair]]) -> bool:
     return all(max(pair) < size + min(pair[0], 0) + min(pair[1], 0) for size, pair in sizes)
 
 
-def _describe(sizes: list[tuple[int, Pair]], run: int, mode: str) -> tuple[int, list[_Axis]]:
+def _describe(sizes: list[tuple[int, Pair]], run: int, mode: str) -> tuple[int, list[_PadAxis]]:
     """The offset of the first kept element, and the axes from the fastest to the slowest."""
     start, stride, axes = 0, run, []
     for size, (before, after) in reversed(sizes):
         kept = size + min(before, 0) + min(after, 0)
         period = {"reflect": 2 * kept - 2, "symmetric": 2 * kept}.get(mode, kept)
-        # No margin is as long as 2^30, so a longer period never comes round.
-        axes.append(_Axis(divisor(size + before + after), divisor(min(period, 2**30)), max(before, 0), kept, stride))
+        # No margin is as long as 2^30, so a longer period never wraps.
+        axes.append(_PadAxis(divisor(size + before + after), divisor(min(period, 2**30)), max(before, 0), kept, stride))
         start += max(-before, 0) * stride
         stride *= size
     return start, axes

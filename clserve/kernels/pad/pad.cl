@@ -1,6 +1,6 @@
-// Where each cell of a padded tensor comes from. Elements are moved as bits.
+// Where each element of a padded tensor comes from. Elements are moved as bits.
 //
-// The tensor is LEADING axes of rows. A row is one last padded axis, whose cells are `run` elements each.
+// The tensor is LEADING axes of rows. A row is one last padded axis, with `run` elements at each position.
 // With SHORT_MARGINS no margin is as long as its axis, so none repeats.
 #include "include/common.cl"
 
@@ -13,7 +13,7 @@
 
 typedef struct {
     divisor out, period;
-    int before, kept;  // cells added in front, and cells left after cropping
+    int before, kept;  // positions added in front, and those left after cropping
     uint stride;       // of the input, in elements
 } axis;
 
@@ -23,8 +23,8 @@ typedef struct {
     axis last, leading[LEADING];  // from the fastest to the slowest
 } layout;
 
-// The kept cell that an output position repeats, or FILLED.
-FUNCTION int source_cell(int position, const axis a) {
+// The kept position that an output position repeats, or FILLED.
+FUNCTION int source_position(int position, const axis a) {
     position -= a.before;
 #if MODE == CONSTANT
     return within(position, a.kept) ? position : FILLED;
@@ -39,7 +39,7 @@ FUNCTION int source_cell(int position, const axis a) {
     if (within(position, a.kept)) return position;
     const bool in_front = position < 0;
     uint distance = (in_front ? -position : position - a.kept + 1) - (MODE != REFLECT);
-    int inwards = peel(&distance, a.period);
+    int inwards = divmod(&distance, a.period);
     if (inwards >= a.kept) inwards = a.period.size - inwards - (MODE == SYMMETRIC);
     return in_front != (MODE == WRAP) ? inwards : a.kept - 1 - inwards;
 #endif
@@ -50,11 +50,11 @@ FUNCTION int source_row(uint row, const layout l) {
     uint offset = l.start;
     bool filled = false;
     UNROLL for (int i = 0; i < LEADING - 1; i++) {
-        const int cell = source_cell(peel(&row, l.leading[i].out), l.leading[i]);
-        filled |= MODE == CONSTANT && cell == FILLED;
-        offset += cell * l.leading[i].stride;
+        const int kept = source_position(divmod(&row, l.leading[i].out), l.leading[i]);
+        filled |= MODE == CONSTANT && kept == FILLED;
+        offset += kept * l.leading[i].stride;
     }
-    const int cell = source_cell(row, l.leading[LEADING - 1]);
-    filled |= MODE == CONSTANT && cell == FILLED;
-    return filled ? FILLED : offset + cell * l.leading[LEADING - 1].stride;
+    const int kept = source_position(row, l.leading[LEADING - 1]);
+    filled |= MODE == CONSTANT && kept == FILLED;
+    return filled ? FILLED : offset + kept * l.leading[LEADING - 1].stride;
 }

@@ -12,7 +12,7 @@ KERNEL pad_gather(global const ELEMENT *restrict x, global ELEMENT *restrict y, 
     const uint first = get_global_id(0) * COUNT;
     if (first >= total) return;
     uint row = first;
-    const uint start = peel(&row, length);
+    const uint start = divmod(&row, length);
     const int this_row = source_row(row, l), next_row = COUNT > 1 ? source_row(row + 1, l) : FILLED;
     const bool is_whole = first + COUNT <= total;
 
@@ -21,10 +21,10 @@ KERNEL pad_gather(global const ELEMENT *restrict x, global ELEMENT *restrict y, 
         const bool wraps = COUNT > 1 && start + i >= length.size;
         const int source = wraps ? next_row : this_row;
         uint position = start + i - (wraps ? length.size : 0);
-        const uint part = HAS_RUN ? peel(&position, l.run) : 0;
-        const int cell = source_cell(position, l.last);
-        const bool filled = (MODE == CONSTANT && (source == FILLED || cell == FILLED)) || (wraps && !is_whole);
-        gathered.element[i] = filled ? value[part % PATTERN] : x[source + cell * (HAS_RUN ? l.run.size : 1) + part];
+        const uint part = HAS_RUN ? divmod(&position, l.run) : 0;
+        const int kept = source_position(position, l.last);
+        const bool filled = (MODE == CONSTANT && (source == FILLED || kept == FILLED)) || (wraps && !is_whole);
+        gathered.element[i] = filled ? value[part % PATTERN] : x[source + kept * (HAS_RUN ? l.run.size : 1) + part];
     }
     if (is_whole) {
         *(global PACKET *)(y + first) = gathered.whole;

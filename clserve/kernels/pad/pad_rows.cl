@@ -26,7 +26,7 @@ FUNCTION void margin(global ELEMENT *to, global const ELEMENT *from, global cons
     if (MODE == CONSTANT)
         fill(to + first * run, value, (last - first) * run);
     else
-        for (uint cell = first; cell < last; cell++) copy(to + cell * run, from + source_cell(cell, l.last) * run, run);
+        for (uint at = first; at < last; at++) copy(to + at * run, from + source_position(at, l.last) * run, run);
 }
 
 KERNEL pad_rows(global const ELEMENT *restrict x, global ELEMENT *restrict y, global const ELEMENT *restrict value,

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from clserve.compiler.launch_list import LaunchList
 from clserve.errors import DeviceError, TooLargeError
-from clserve.kernels.recipe import Recipe
 
 # Kernels index with 32 bits, and tiles may overhang a tensor's end.
 MAX_ELEMENTS = 2**31 - 2**26
@@ -16,11 +16,13 @@ class Capacity(NamedTuple):
     buffer_bytes: int  # the device's largest allocation
     call_bytes: int  # all tensors of one call together
 
-    def excess(self, recipe: Recipe) -> str | None:
-        """Why the recipe does not fit, or None if it does."""
-        largest = max(memory.nbytes for memory in recipe.memories)
-        elements = max(recipe.largest_grid, *(memory.elements for memory in recipe.memories))
-        total = sum(memory.nbytes for memory in (*recipe.inputs, *recipe.outputs)) + sum(recipe.scratch.sizes)
+    def excess(self, launch_list: LaunchList) -> str | None:
+        """Why its tensors do not fit, or None if they do."""
+        largest = max(memory.nbytes for memory in launch_list.memories)
+        elements = max(launch_list.largest_grid, *(memory.elements for memory in launch_list.memories))
+        total = sum(memory.nbytes for memory in (*launch_list.inputs, *launch_list.outputs)) + sum(
+            launch_list.scratch.sizes
+        )
         if largest > self.buffer_bytes:
             return f"a tensor takes {largest:,} bytes, and the device allocates at most {self.buffer_bytes:,} at once"
         if elements > MAX_ELEMENTS:
@@ -29,8 +31,8 @@ class Capacity(NamedTuple):
             return f"its tensors take {total:,} bytes, and the device has {self.call_bytes:,} for one call"
         return None
 
-    def rows_at_once(self, rows: int, may_split: Callable[[], bool], recipe_for: Callable[[int], Recipe]) -> int:
-        while reason := self.excess(recipe_for(rows)):
+    def rows_at_once(self, rows: int, may_split: Callable[[], bool], compile_for: Callable[[int], LaunchList]) -> int:
+        while reason := self.excess(compile_for(rows)):
             if rows <= 1:
                 raise TooLargeError(f"even one row of the batch is too large: {reason}. Use smaller inputs")
             if not may_split():

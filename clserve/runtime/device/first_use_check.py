@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from clserve.kernels.target import FP32_LIMIT, REDUCED_LIMIT, Target
+from clserve.graph.target import FP32_LIMIT, REDUCED_LIMIT, Target
 from clserve.ops import Conv, Op
 
 

@@ -1,6 +1,6 @@
 """What kernels need to know about a device."""
 
-from clserve.kernels.target import Precision, Target
+from clserve.graph.target import Precision, Target
 from clserve.runtime.device.opencl import cl
 from clserve.runtime.tuning.store import read_tuned
 
@@ -15,6 +15,7 @@ def target_of(device: cl.Device, precision: Precision) -> Target:
         tensor_cores=capability >= (8, 0),
         warpgroups=capability == (9, 0),
         doubles="cl_khr_fp64" in device.extensions,
+        parameter_bytes=device.max_parameter_size,
         precision=precision,
         tuned=read_tuned(device),
     )

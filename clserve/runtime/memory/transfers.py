@@ -11,7 +11,7 @@ from clserve.runtime.memory.buffers import BufferPool, DeviceMemory
 _CHUNK_BYTES = 8 << 20
 
 
-class Lane(Protocol):
+class TransferStream(Protocol):
     """The transfers of one call at a time. All arrays are contiguous."""
 
     def upload(self, sources: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> list[cl.Buffer]:
@@ -23,7 +23,7 @@ class Lane(Protocol):
     def download(self, buffers: Sequence[cl.Buffer], results: Sequence[np.ndarray]) -> None: ...
 
 
-class SharedLane:
+class SharedStream:
     """For a CPU, whose kernels read and write the caller's arrays in place."""
 
     def __init__(self, memory: DeviceMemory) -> None:
@@ -44,7 +44,7 @@ class SharedLane:
         pass
 
 
-class StagedLane:
+class StagedStream:
     """For a GPU. Data passes through two pinned chunks: the host fills one while the other is on the bus."""
 
     def __init__(self, memory: DeviceMemory) -> None:

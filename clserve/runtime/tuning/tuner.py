@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from clserve.compiler.launch_list import LaunchList, compile_graph
 from clserve.errors import DeviceError, InputError
-from clserve.graph.passes import optimize
+from clserve.graph.target import FP32_LIMIT, REDUCED_LIMIT, Target
 from clserve.graph.tracing import graph_of
-from clserve.kernels.builder import Builder, Choice
+from clserve.kernels.builder import Builder, TileChoice, tile_name
 from clserve.kernels.launch import Memory
-from clserve.kernels.recipe import Recipe, make_recipe
-from clserve.kernels.target import FP32_LIMIT, REDUCED_LIMIT, Target
+from clserve.kernels.tensor import new_tensor
 from clserve.ops import Op
 from clserve.ops.batches import Batch, describe
 from clserve.ops.spec import FLOAT16, Layout, Spec
@@ -29,7 +29,7 @@ _COMPARED_AT_ONCE = 1 << 20
 
 
 @dataclass
-class Finding:
+class LayerTuning:
     layer: str
     count: int  # of such layers in the model
     default_seconds: float
@@ -41,7 +41,7 @@ class Finding:
 
 @dataclass
 class Tuning:
-    findings: list[Finding]  # of the layers that there was time for, the slowest first
+    findings: list[LayerTuning]  # of the layers that there was time for, the slowest first
     layers: int
     default_seconds: float  # for the whole model
     seconds: float  # with the settings that it now has
@@ -49,12 +49,13 @@ class Tuning:
     kept: bool  # those of an earlier search instead
 
 
-class Trial:
+class LayerBenchmark:
     """One layer alone, on random numbers."""
 
-    def __init__(self, engine: Engine, choice: Choice) -> None:
+    def __init__(self, engine: Engine, choice: TileChoice) -> None:
         self._engine, self._choice = engine, choice
         self._dtypes = {x.memory: x.dtype for x in choice.inputs if isinstance(x.memory, Memory)}
+        self._output = new_tensor(choice.output.spec, choice.output.order)  # in a model it may share an input's buffer
         self._inputs = self._random_inputs(0)
 
     def _random_inputs(self, seed: int) -> list[np.ndarray]:
@@ -67,11 +68,11 @@ class Trial:
         return [np.resize(pattern(dtype), memory.elements) for memory, dtype in self._dtypes.items()]
 
     def call(self, tile: object) -> PreparedCall:
-        builder, y = Builder(self._engine.target), self._choice.output
-        self._choice.launch(builder, tile)
+        builder, y = Builder(self._engine.target), self._output
+        self._choice.launch(builder, tile, y)
         assert isinstance(y.memory, Memory)
-        recipe = Recipe(tuple(builder.launches), tuple(self._dtypes), (y.memory,), builder.largest_grid)
-        return self._engine.prepare_recipe(recipe, self._inputs, Spec((y.memory.elements,), y.dtype))
+        launch_list = LaunchList(tuple(builder.launches), tuple(self._dtypes), (y.memory,), builder.largest_grid)
+        return self._engine.prepare_launches(launch_list, self._inputs, Spec((y.memory.elements,), y.dtype))
 
     def agree(self, call: PreparedCall, default: PreparedCall) -> bool:
         """On two inputs, so that what an earlier run left in memory cannot pass for a result."""
@@ -97,31 +98,33 @@ def _is_near(found: np.ndarray, expected: np.ndarray, limit: float) -> bool:
     return bool(error < limit**2 * size)
 
 
-def choices_of(op: Op, batch: Batch, layout: Layout, target: Target) -> tuple[Choice, ...]:
-    return make_recipe(optimize(graph_of(op, describe(op, batch, layout))), layout, target).choices
+def choices_of(op: Op, batch: Batch, layout: Layout, target: Target) -> tuple[TileChoice, ...]:
+    return compile_graph(graph_of(op, describe(op, batch, layout)), layout, target).choices
 
 
 def tune(
     engine: Engine, op: Op, batch: Batch, layout: Layout, seconds: float, on_layer: Callable[[int, int], None]
 ) -> Tuning:
-    """Stores the winners if the whole model is then faster. `on_layer` hears how many of how many are searched."""
+    """Stores the winners if the whole model is then faster. `on_layer` gets the layers done, and their total."""
     deadline = time.monotonic() + seconds
     check_writable()
     engine.target = replace(engine.target, tuned=frozenset())
     default = engine.prepare(op, batch, layout)  # which also settles whether tensor cores are usable
-    if not default.schedule.slices:
+    if not default.sliced_plan.slices:
         raise InputError(f"{op.label} gives an empty result for this batch, so there is nothing to time")
-    if len(default.schedule.slices) > 1:
+    if len(default.sliced_plan.slices) > 1:
         raise InputError("the batch does not fit the device at once. Tune with a smaller one")
     everywhere = choices_of(op, batch, layout, engine.target)
     counts = Counter(choice.layer for choice in everywhere)
     choices = {choice.layer: choice for choice in everywhere if len(choice.tiles) > 1}
     costs = {
-        layer: _fastest(engine, Trial(engine, each).call(each.tiles[0])) if time.monotonic() < deadline else 0.0
+        layer: _fastest(engine, LayerBenchmark(engine, each).call(each.tiles[0]))
+        if time.monotonic() < deadline
+        else 0.0
         for layer, each in choices.items()
     }
 
-    findings: list[Finding] = []
+    findings: list[LayerTuning] = []
     for layer in sorted(choices, key=lambda layer: -counts[layer] * costs[layer]):
         if time.monotonic() >= deadline:
             break
@@ -154,12 +157,12 @@ def _whole_model_seconds(
     return dict(zip(calls, _in_turns(engine, list(calls.values())), strict=True))
 
 
-def _search(engine: Engine, choice: Choice, count: int, deadline: float) -> Finding:
-    trial = Trial(engine, choice)
-    default = trial.call(choice.tiles[0])
+def _search(engine: Engine, choice: TileChoice, count: int, deadline: float) -> LayerTuning:
+    benchmark = LayerBenchmark(engine, choice)
+    default = benchmark.call(choice.tiles[0])
     usual = _fastest(engine, default)
-    finding = Finding(choice.layer, count, usual, usual)
-    faster = sorted(_faster(engine, trial, choice, finding, deadline), key=lambda each: each[0])
+    finding = LayerTuning(choice.layer, count, usual, usual)
+    faster = sorted(_faster(engine, benchmark, choice, finding, deadline), key=lambda each: each[0])
     for place, (_, tile, call) in enumerate(faster):
         if place and time.monotonic() >= deadline:  # the fastest is checked even so, or the search would be lost
             finding.untried += len(faster) - place
@@ -167,27 +170,27 @@ def _search(engine: Engine, choice: Choice, count: int, deadline: float) -> Find
         before, after = _in_turns(engine, [default, call])
         if after * _LEAST_GAIN > before:
             continue
-        if trial.agree(call, default):
+        if benchmark.agree(call, default):
             return replace(finding, default_seconds=before, seconds=after, tile=tile)
         finding.rejected.append(tile)
     return finding
 
 
 def _faster(
-    engine: Engine, trial: Trial, choice: Choice, finding: Finding, deadline: float
+    engine: Engine, benchmark: LayerBenchmark, choice: TileChoice, finding: LayerTuning, deadline: float
 ) -> Iterator[tuple[float, str, PreparedCall]]:
     for place, tile in enumerate(choice.tiles[1:], 1):
         if time.monotonic() >= deadline:
             finding.untried = len(choice.tiles) - place
             return
         try:
-            call = trial.call(tile)
+            call = benchmark.call(tile)
             seconds = _fastest(engine, call)
         except DeviceError:  # a large tile may build, and yet need more registers or memory than the device has
-            finding.rejected.append(str(tile))
+            finding.rejected.append(tile_name(tile))
             continue
         if seconds * _LEAST_GAIN < finding.default_seconds:
-            yield seconds, str(tile), call
+            yield seconds, tile_name(tile), call
 
 
 def _fastest(engine: Engine, call: PreparedCall) -> float:

@@ -57,12 +57,12 @@ def fused_gemm(t: Tracer, node: OnnxNode, a: Value, b: Value, c: Value | None = 
 
 @operator("com.microsoft.FusedMatMul")
 def fused_matmul(t: Tracer, node: OnnxNode, a: Value, b: Value) -> Value:
-    def turned(x: Value, side: str) -> Value:
+    def transposed(x: Value, side: str) -> Value:
         if node.get(f"transBatch{side}") and x.rank > 2:
             x = t.transpose(x, (*range(1, x.rank - 1), 0, -1))
         return t.transpose(x, (*range(x.rank - 2), -1, -2)) if node.get(f"trans{side}") and x.rank > 1 else x
 
-    return scaled(t, matmul(t, node, turned(a, "A"), turned(b, "B")), node.get("alpha", 1))
+    return scaled(t, matmul(t, node, transposed(a, "A"), transposed(b, "B")), node.get("alpha", 1))
 
 
 @operator("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")

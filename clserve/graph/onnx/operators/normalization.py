@@ -7,6 +7,7 @@ import numpy as np
 
 from clserve.graph.graph import Value, constant
 from clserve.graph.onnx.node import OnnxNode, known, operator
+from clserve.graph.primitives import LayerNorm
 from clserve.graph.tracer import Tracer, axis_of
 from clserve.ops import AvgPool
 from clserve.ops.spec import FLOAT32
@@ -57,7 +58,8 @@ def layer_norm(t: Tracer, node: OnnxNode, x: Value, scale: Value, bias: Value | 
     axis, epsilon = axis_of(x, node.get("axis", -1)), node.get("epsilon", 1e-5)
     standard, mean, variance = _standardize(t, x, range(axis, x.rank), epsilon)
     if (length := math.prod(x.shape[axis:])) <= _LONGEST_LINE:  # the statistics above are dropped unless wanted
-        standard = t.reshape(t.rescale("standardize", t.reshape(x, (*x.shape[:axis], length)), axis, epsilon), x.shape)
+        rows = t.reshape(x, (*x.shape[:axis], length))
+        standard = t.reshape(t.emit(LayerNorm((axis,), epsilon=epsilon), [rows], rows.shape), x.shape)
     y = t.apply("multiply", standard, scale)
     inverse = t.apply("divide", 1, t.apply("sqrt", t.apply("add", variance, epsilon)))
     return [t.apply("add", y, bias) if bias else y, t.cast(mean, FLOAT32), t.cast(inverse, FLOAT32)]

@@ -10,7 +10,7 @@ from clserve.graph.graph import Value, constant
 from clserve.graph.onnx.node import OnnxNode, operator
 from clserve.graph.onnx.operators.windows import FLAT, refuse_past_3d, sliding_axes
 from clserve.graph.tracer import Tracer
-from clserve.ops import AvgPool, MaxPool, Op
+from clserve.ops import AvgPool, MaxPool
 from clserve.ops.window import Axis
 
 
@@ -57,7 +57,7 @@ def _padded_to_round_up(axis: Axis) -> Axis:
     return axis._replace(after=axis.after + overhang) if starts_inside else axis
 
 
-def _pool(t: Tracer, x: Value, axes: Sequence[Axis], make: Callable[..., Op]) -> Value:
+def _pool(t: Tracer, x: Value, axes: Sequence[Axis], make: Callable[..., AvgPool | MaxPool]) -> Value:
     def over(images: Value, down: Axis, across: Axis) -> Value:
         op = make(
             kernel_size=(down.kernel, across.kernel),
@@ -81,18 +81,18 @@ def _pool(t: Tracer, x: Value, axes: Sequence[Axis], make: Callable[..., Op]) ->
 
 
 def _places_of_maxima(t: Tracer, x: Value, y: Value, axes: Sequence[Axis], column_major: bool) -> Value:
-    """Gathers each window, finds its largest cell, and looks up where that came from."""
-    planes, sizes, cells = math.prod(x.shape[:2]), x.shape[2:], math.prod(x.shape[2:])
+    """Gathers each window, finds its largest element, and looks up where that came from."""
+    planes, sizes, elements = math.prod(x.shape[:2]), x.shape[2:], math.prod(x.shape[2:])
     outs = np.indices(y.shape[2:]).reshape(len(axes), -1, 1)
     taps = np.indices([axis.kernel for axis in axes]).reshape(len(axes), 1, -1)
     places = [out * a.stride + tap * a.dilation - a.before for out, tap, a in zip(outs, taps, axes, strict=True)]
     real = np.all([(place >= 0) & (place < size) for place, size in zip(places, sizes, strict=True)], axis=0)
-    # Padding repeats the window's first real cell, so it never wins.
+    # Padding repeats the window's first real element, so it never wins.
     places = [np.where(real, place, np.take_along_axis(place, real.argmax(1)[:, None], 1)) for place in places]
     sources = np.ravel_multi_index(places, sizes)
     named = np.ravel_multi_index(places, sizes, order="F") if column_major else sources
 
-    best = t.locate(t.gather(t.reshape(x, (planes, cells)), constant(sources), 1), 2, largest=True)
+    best = t.arg_reduce(t.gather(t.reshape(x, (planes, elements)), constant(sources), 1), 2, largest=True)
     entries = t.apply("add", best, constant(np.arange(0, sources.size, sources.shape[1])[:, None]))
     in_plane = t.gather(constant(named.reshape(-1), np.int64), entries, 0)
-    return t.reshape(t.apply("add", in_plane, constant(np.arange(planes)[:, None, None] * cells)), y.shape)
+    return t.reshape(t.apply("add", in_plane, constant(np.arange(planes)[:, None, None] * elements)), y.shape)

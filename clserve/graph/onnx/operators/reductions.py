@@ -7,6 +7,7 @@ import numpy as np
 from clserve.graph.graph import Value, constant
 from clserve.graph.onnx.dtypes import float_for
 from clserve.graph.onnx.node import OnnxNode, operator
+from clserve.graph.primitives import Softmax
 from clserve.graph.tracer import Tracer, axis_of, resized
 from clserve.ops.spec import is_float
 
@@ -59,9 +60,9 @@ def _reduce(t: Tracer, kind: str, x: Value, axes: list[int]) -> Value:
 
 
 @operator("ArgMax", "ArgMin")
-def locate(t: Tracer, node: OnnxNode, x: Value) -> Value:
+def arg_reduce(t: Tracer, node: OnnxNode, x: Value) -> Value:
     axis = axis_of(x, node.get("axis", 0))
-    return _kept(t, node, t.locate(x, axis, node.kind == "ArgMax", bool(node.get("select_last_index"))), [axis])
+    return _kept(t, node, t.arg_reduce(x, axis, node.kind == "ArgMax", bool(node.get("select_last_index"))), [axis])
 
 
 def _kept(t: Tracer, node: OnnxNode, y: Value, axes: list[int]) -> Value:
@@ -73,14 +74,14 @@ def _kept(t: Tracer, node: OnnxNode, y: Value, axes: list[int]) -> Value:
 @operator("Softmax", "LogSoftmax", float32_only=True)
 def softmax(t: Tracer, node: OnnxNode, x: Value) -> Value:
     lines, axis = _lines(t, node, x)
-    return t.reshape(t.rescale("softmax" if node.kind == "Softmax" else "log_softmax", lines, axis), x.shape)
+    return t.reshape(t.emit(Softmax((axis,), log=node.kind == "LogSoftmax"), [lines], lines.shape), x.shape)
 
 
 @operator("Hardmax")
 def hardmax(t: Tracer, node: OnnxNode, x: Value) -> Value:
     lines, axis = _lines(t, node, x)
     places = constant(np.arange(lines.shape[axis]).reshape(resized((1,) * lines.rank, axis, -1)))
-    return t.reshape(t.cast(t.apply("equal", t.locate(lines, axis, largest=True), places), x.dtype), x.shape)
+    return t.reshape(t.cast(t.apply("equal", t.arg_reduce(lines, axis, largest=True), places), x.dtype), x.shape)
 
 
 def _lines(t: Tracer, node: OnnxNode, x: Value) -> tuple[Value, int]:

@@ -21,7 +21,7 @@ _TRANSFORMS = (
 )
 
 
-class _Axis(NamedTuple):
+class _ResizeAxis(NamedTuple):
     size: int
     out: int
     scale: float
@@ -81,7 +81,9 @@ def _blend(t: Tracer, x: Value, tables: dict[int, Taps]) -> Value:
     return x
 
 
-def _axes(node: OnnxNode, x: Value, region: list[float], scales: list[float], outs: list[int]) -> dict[int, _Axis]:
+def _axes(
+    node: OnnxNode, x: Value, region: list[float], scales: list[float], outs: list[int]
+) -> dict[int, _ResizeAxis]:
     indices = [axis_of(x, axis) for axis in node.get("axes", range(x.rank))]
     sizes = [x.shape[index] for index in indices]
     if not (region and _transform(node) == "tf_crop_and_resize"):
@@ -93,34 +95,34 @@ def _axes(node: OnnxNode, x: Value, region: list[float], scales: list[float], ou
             scales = [policy(scales)] * len(sizes)
             outs = [math.floor(scales[0] * size + 0.5) for size in sizes]
     else:
-        # In float32, as the scales are: 10 cells times 0.7 are 7.
+        # In float32, as the scales are: 10 elements times 0.7 are 7.
         outs = [int(np.float32(size) * np.float32(scale)) for size, scale in zip(sizes, scales, strict=True)]
     if any(not 0 <= out <= MAX_PAD or (out and not size) for out, size in zip(outs, sizes, strict=True)):
         raise InputError(f"the sizes {tuple(sizes)} cannot be resized to {tuple(outs)}")
-    return dict(zip(indices, map(_Axis, sizes, outs, scales, regions), strict=True))
+    return dict(zip(indices, map(_ResizeAxis, sizes, outs, scales, regions), strict=True))
 
 
-def _places(node: OnnxNode, axis: _Axis) -> np.ndarray:
+def _places(node: OnnxNode, axis: _ResizeAxis) -> np.ndarray:
     """Where each output lies among the inputs."""
-    cells, exact, last = np.arange(axis.out, dtype=np.float64), axis.size * axis.scale, axis.size - 1
+    index, exact, last = np.arange(axis.out, dtype=np.float64), axis.size * axis.scale, axis.size - 1
     match _transform(node):
         case "asymmetric":
-            return cells / axis.scale
+            return index / axis.scale
         case "tf_half_pixel_for_nn":
-            return (cells + 0.5) / axis.scale
+            return (index + 0.5) / axis.scale
         case "align_corners":
-            return cells * last / max(axis.out - 1, 1)
+            return index * last / max(axis.out - 1, 1)
         case "pytorch_half_pixel" if axis.out == 1:
-            return cells
+            return index
         case "half_pixel_symmetric":
-            return axis.size / 2 * (1 - axis.out / exact) + (cells + 0.5) / axis.scale - 0.5
+            return axis.size / 2 * (1 - axis.out / exact) + (index + 0.5) / axis.scale - 0.5
         case "tf_crop_and_resize":
             start, end = axis.region
-            return start * last + (end - start) * last * (cells / (axis.out - 1) if axis.out > 1 else cells + 0.5)
-    return (cells + 0.5) / axis.scale - 0.5
+            return start * last + (end - start) * last * (index / (axis.out - 1) if axis.out > 1 else index + 0.5)
+    return (index + 0.5) / axis.scale - 0.5
 
 
-def _taps(node: OnnxNode, axis: _Axis, places: np.ndarray) -> Taps:
+def _taps(node: OnnxNode, axis: _ResizeAxis, places: np.ndarray) -> Taps:
     mode = node.get("mode", "nearest")
     if mode == "nearest":
         indices = _nearest(node, axis, places)[:, None]
@@ -136,7 +138,7 @@ def _taps(node: OnnxNode, axis: _Axis, places: np.ndarray) -> Taps:
     return Taps(np.clip(indices, 0, axis.size - 1).astype(np.int64), weights / np.where(totals, totals, 1))
 
 
-def _nearest(node: OnnxNode, axis: _Axis, places: np.ndarray) -> np.ndarray:
+def _nearest(node: OnnxNode, axis: _ResizeAxis, places: np.ndarray) -> np.ndarray:
     halves = np.round(places * 2) / 2  # an exact tie must not depend on a scale's last bit
     places = np.where(np.abs(places - halves) <= 1e-7 * (np.abs(places) + 1), halves, places)
     old_rule = "ceil" if axis.scale < 1 else "floor"

@@ -1,4 +1,4 @@
-"""Operators that measure tensors, or move their cells without computing."""
+"""Operators that read a tensor's shape, or move its elements without computing."""
 
 import itertools
 import math
@@ -97,12 +97,12 @@ def concat(t: Tracer, node: OnnxNode, *parts: Value) -> Value:
 @operator("Split", static=(1,), moves_only=True)
 def split(t: Tracer, node: OnnxNode, x: Value, lengths: Value | None = None) -> list[Value]:
     axis, parts = axis_of(x, node.get("axis", 0)), len(node.outputs)
-    cells = range(x.shape[axis])
+    indices = range(x.shape[axis])
     given = node.listed("split", lengths)
-    if given and sum(given) != len(cells):
-        raise InputError(f"an axis of {len(cells)} cannot be split into {given}")
-    ends = itertools.accumulate(given or [-(-len(cells) // parts)] * parts, initial=0)
-    return [t.slice(x, axis, cells[start:end]) for start, end in itertools.pairwise(ends)]
+    if given and sum(given) != len(indices):
+        raise InputError(f"an axis of {len(indices)} cannot be split into {given}")
+    ends = itertools.accumulate(given or [-(-len(indices) // parts)] * parts, initial=0)
+    return [t.slice(x, axis, indices[start:end]) for start, end in itertools.pairwise(ends)]
 
 
 @operator("Slice", static=(1, 2, 3, 4), moves_only=True)

@@ -20,7 +20,7 @@ def sliding_axes(node: OnnxNode, x: Value, kernel: Sequence[int]) -> list[Axis]:
     axes = []
     for axis in _given_axes(node, x, kernel):
         if _is_same(node):
-            axis = _shared_out(
+            axis = _with_total_padding(
                 node, axis, max((-(-axis.size // axis.stride) - 1) * axis.stride + axis.span - axis.size, 0)
             )
         axes.append(axis._replace(out=(axis.size + axis.before + axis.after - axis.span) // axis.stride + 1))
@@ -28,14 +28,14 @@ def sliding_axes(node: OnnxNode, x: Value, kernel: Sequence[int]) -> list[Axis]:
 
 
 def transposed_axes(node: OnnxNode, x: Value, kernel: Sequence[int]) -> list[Axis]:
-    """`before` and `after` are the cells cropped from the full result."""
+    """`before` and `after` are the elements cropped from the full result."""
     axes, count = [], len(kernel)
     extras, wanted = node.get("output_padding", [0] * count), node.get("output_shape", [None] * count)[-count:]
     for axis, extra, out in zip(_given_axes(node, x, kernel), extras, wanted, strict=True):
         full = (axis.size - 1) * axis.stride + axis.span + extra
         if out is not None or _is_same(node):
             cropped = full - (axis.size * axis.stride if out is None else out)
-            axis = _shared_out(node, axis, cropped) if cropped > 0 else axis._replace(before=0, after=cropped)
+            axis = _with_total_padding(node, axis, cropped) if cropped > 0 else axis._replace(before=0, after=cropped)
         axes.append(axis._replace(out=full - axis.before - axis.after))
     return axes
 
@@ -44,7 +44,7 @@ def _is_same(node: OnnxNode) -> bool:
     return node.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 
-def _shared_out(node: OnnxNode, axis: Axis, total: int) -> Axis:
+def _with_total_padding(node: OnnxNode, axis: Axis, total: int) -> Axis:
     before = total // 2 if node.get("auto_pad") == "SAME_UPPER" else total - total // 2
     return axis._replace(before=before, after=total - before)
 

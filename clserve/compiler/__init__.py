@@ -1,0 +1,1 @@
+"""Turns a graph into kernel launches for a target. Nothing here touches a device."""

@@ -1,0 +1,34 @@
+"""The lowering of each primitive.
+
+A lowering takes the builder, the primitive, a list of its input tensors, and an `Output` for each result. It launches
+the kernels, and returns the result's tensor, or a list of them. A view launches nothing.
+"""
+
+from collections.abc import Callable
+
+from clserve.graph import primitives as p
+from clserve.graph.graph import Primitive
+from clserve.kernels import conv, convert, elementwise, gemm, move, norm, pad, pooling, reduce
+from clserve.kernels.norm.batch_norm import batch_norm
+from clserve.kernels.tensor import Tensor
+
+LOWERINGS: dict[type[Primitive], Callable[..., Tensor | list[Tensor]]] = {
+    p.ArgReduce: reduce.arg_reduce,
+    p.BatchNorm: batch_norm,
+    p.Concat: move.concat,
+    p.Convolve: conv.convolve,
+    p.Elementwise: elementwise.elementwise,
+    p.Expand: move.expand,
+    p.Gather: move.gather,
+    p.LayerNorm: norm.normalize_rows,
+    p.MatMul: gemm.matmul,
+    p.PadOrCrop: pad.pad,
+    p.Reduce: reduce.reduce,
+    p.Resample: move.resample,
+    p.Reshape: move.reshape,
+    p.ScaleChannels: convert.scale_channels,
+    p.Slice: move.slice_axis,
+    p.Softmax: norm.normalize_rows,
+    p.Transpose: move.transpose,
+    p.WindowReduce: pooling.pool_windows,
+}

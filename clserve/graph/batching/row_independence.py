@@ -1,0 +1,94 @@
+"""Whether each row of a graph's outputs depends on that row of its inputs alone.
+
+The rows are tracked through the graph by their stride: how far apart they lie in a value's row-major order.
+No reshape changes that. The batch sizes are large primes, so that no other size is mistaken for them.
+"""
+
+import math
+from collections.abc import Callable
+
+from clserve.graph import primitives as p
+from clserve.graph.graph import Graph, Node, Value
+
+_PROBES = 1009, 1013
+
+
+class _MixedError(Exception):
+    pass
+
+
+def keeps_rows_apart(trace: Callable[[int], Graph]) -> bool:
+    """`trace` gives the graph for a batch size. Only its shapes may depend on that size, not its constants.
+
+    An input whose size stays the same is shared by all rows.
+    """
+    graphs = [trace(rows) for rows in _PROBES]
+    try:
+        for graph, rows in zip(graphs, _PROBES, strict=True):
+            _follow(graph, rows)
+    except _MixedError:
+        return False
+    single = trace(1)
+    if [y.shape for y in single.outputs] != [(1, *y.shape[1:]) for y in graphs[0].outputs]:
+        return False  # as after a Squeeze without axes
+    if any(graph.conditions != single.conditions for graph in graphs):
+        return False
+    first, second = ([y.shape[1:] for y in graph.outputs] + list(map(_constants, graph.nodes)) for graph in graphs)
+    return first == second
+
+
+def _constants(node: Node) -> list[object]:
+    held: list[object] = [x.key for x in node.inputs if x.data is not None]
+    match node.primitive:
+        case p.Slice(start=start, step=step):
+            held += [start, step]
+        case p.Convolve(weight=weight, bias=bias):
+            held += [weight.key, bias.tobytes()]
+        case p.PadOrCrop(pairs=pairs, fill=fill):
+            held += [pairs, fill.tobytes()]
+        case p.WindowReduce(window=window):
+            held += [window]
+    return held
+
+
+def _follow(graph: Graph, rows: int) -> None:
+    strides = {x: x.spec.size // rows for x in graph.inputs if x.shape[:1] == (rows,)}
+    for node in graph.nodes:
+        for y in node.outputs:
+            if (stride := _output_stride(node, y, strides, rows)) is not None:
+                strides[y] = stride
+    if any(y.shape[:1] != (rows,) or strides.get(y) != y.spec.size // rows for y in graph.outputs):
+        raise _MixedError
+
+
+def _output_stride(node: Node, y: Value, strides: dict[Value, int], rows: int) -> int | None:
+    primitive = node.primitive
+    if isinstance(primitive, p.Reshape):
+        return strides.get(node.inputs[0])
+    places = set()
+    for position, x in enumerate(node.inputs):
+        if x in strides:
+            axis, step = _place(x, strides[x], rows)
+            target = primitive.output_axis(position, axis)
+            if target is None or y.shape[target] != x.shape[axis]:
+                raise _MixedError
+            places.add((target, step))
+    if not places and isinstance(primitive, p.Expand):  # a constant that is repeated for each row
+        places = {(axis, size // rows) for axis, size in enumerate(y.shape) if size % rows == 0}
+    if not places:
+        return None
+    target, step = places.pop()
+    for position, x in enumerate(node.inputs):
+        varies = any(primitive.output_axis(position, axis) == target and size > 1 for axis, size in enumerate(x.shape))
+        if places or (varies and x not in strides):
+            raise _MixedError
+    return step * math.prod(y.shape[target + 1 :])
+
+
+def _place(x: Value, stride: int, rows: int) -> tuple[int, int]:
+    """The axis that holds the rows, and how many of its elements lie between two of them."""
+    for axis, size in enumerate(x.shape):
+        inner = math.prod(x.shape[axis + 1 :])
+        if stride and stride % inner == 0 and size % (stride // inner * rows) == 0:
+            return axis, stride // inner
+    raise _MixedError

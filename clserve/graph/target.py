@@ -1,0 +1,42 @@
+"""The traits of a device that passes and kernels are chosen by."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+
+from clserve.errors import InputError
+from clserve.ops.spec import FLOAT16, FLOAT32
+
+Precision = Literal["fp32", "tf32", "fp16"]
+Family = Literal["simd", "tiled", "tensor_core", "depthwise"]
+FP32_LIMIT, REDUCED_LIMIT = 1e-5, 2e-3  # of one layer's relative L2 error
+
+
+def check_precision(precision: object) -> None:
+    if not isinstance(precision, str) or precision not in get_args(Precision):
+        raise InputError(f"precision must be 'fp32', 'tf32' or 'fp16', got {precision!r}")
+
+
+@dataclass(frozen=True)
+class Target:
+    is_cpu: bool  # few threads that each loop over vectors, not many that each take one
+    vector_width: int  # floats in one of a CPU's registers
+    compute_units: int
+    tensor_cores: bool = False  # inline PTX with mma.sync, ldmatrix and cp.async
+    warpgroups: bool = False  # and Hopper's wgmma
+    doubles: bool = True  # float64 arithmetic
+    parameter_bytes: int = 1024  # of one kernel's arguments
+    precision: Precision = "fp32"
+    family: Family | None = None  # the convolution family to use wherever it applies
+    tuned: frozenset[str] = frozenset()  # the settings that `clserve tune` found to beat the defaults
+
+    @property
+    def inner_float(self) -> np.dtype:
+        """How floats are stored between layers. Halves pay only where tensor cores consume them."""
+        return FLOAT16 if self.precision == "fp16" and self.tensor_cores else FLOAT32
+
+    def width_for(self, count: int, dtype: np.dtype) -> int:
+        """The widest useful vector that divides `count` elements: a CPU's register, or a GPU's 16 bytes."""
+        widest = self.vector_width if self.is_cpu else min(16 // dtype.itemsize, 8)
+        return min(widest, count & -count)

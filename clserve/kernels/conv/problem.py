@@ -1,0 +1,154 @@
+"""One convolution of an NHWC tensor, with the arguments and macros that conv.cl expects."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from clserve.graph.primitives import Convolve
+from clserve.kernels.conv.phases import ReductionOrder, pad_groups
+from clserve.kernels.defines import storage
+from clserve.kernels.epilogue import BoundEpilogue
+from clserve.kernels.launch import ByValue, Constant, Divisor, Memory, ceil_div, divisor, small_constant
+from clserve.kernels.tensor import NHWC, Tensor
+
+
+class Geometry(NamedTuple):
+    height: int
+    width: int
+    pitch: int
+    offset: int
+    out_height: int
+    out_width: int
+    out_channels: int
+    out_pitch: int
+    out_offset: int
+    group_inputs: int
+    group_outputs: int
+    stride_y: int
+    stride_x: int
+    top: int
+    left: int
+    positions: int
+    rows: Divisor
+    columns: Divisor
+    phases_down: int
+    phases_across: Divisor
+
+
+@dataclass(frozen=True)
+class ConvProblem:
+    conv: Convolve
+    x: Tensor  # with any spare channels of zeros that the family asked for
+    y: Tensor
+    epilogue: BoundEpilogue
+    is_planar: bool  # y is NCHW
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        (images, _, height, width), (_, _, out_height, out_width) = self.x.shape, self.y.shape
+        window = self.conv.window
+        phases, stride = (window.stride, (1, 1)) if window.transposed else ((1, 1), window.stride)
+        top, left = (0, 0) if window.transposed else window.before  # a deconvolution's is in its tap table
+        rows, columns = ceil_div(out_height, phases[0]), ceil_div(out_width, phases[1])
+        return Geometry(
+            height=height,
+            width=width,
+            pitch=self.x.pitch(NHWC),
+            offset=self.x.offset,
+            out_height=out_height,
+            out_width=out_width,
+            out_channels=self.y.shape[1],
+            out_pitch=self.y.pitch(NHWC),
+            out_offset=self.y.offset,
+            group_inputs=self.x.shape[1] // self.conv.groups,
+            group_outputs=self.y.shape[1] // self.conv.groups,
+            stride_y=stride[0],
+            stride_x=stride[1],
+            top=top,
+            left=left,
+            positions=images * rows * columns,
+            rows=divisor(rows),
+            columns=divisor(columns),
+            phases_down=phases[0],
+            phases_across=divisor(phases[1]),
+        )
+
+    @property
+    def description(self) -> str:
+        """The key of its tuning result: what its speed depends on. Batches of nearly one size share it."""
+        (images, _, height, width), channels, window = self.x.shape, self.conv.in_channels, self.conv.window
+        pairs = {"window": window.size, "stride": window.stride, "dilation": window.dilation}
+        words = [f"{1 << max(images - 1, 0).bit_length()}x{height}x{width}", f"{channels}>{self.y.shape[1]}"]
+        words += [f"{name} {down}x{across}" for name, (down, across) in pairs.items() if (down, across) != (1, 1)]
+        marks = {"transposed": window.transposed, "residual": self.epilogue.residuals, "planar": self.is_planar}
+        marks[f"groups {self.conv.groups}"] = self.conv.groups > 1
+        return " ".join([*words, *(mark for mark in marks if marks[mark]), f"{self.x.dtype}>{self.y.dtype}"])
+
+    @property
+    def phase_count(self) -> int:
+        return self.geometry.phases_down * self.geometry.phases_across.size
+
+    @property
+    def value_dtype(self) -> type:
+        return np.int32 if self.conv.quantization else np.float32
+
+    def defines(self, width: int) -> dict[str, int | str]:
+        quantized = self.conv.quantization is not None
+        return storage(self.x.dtype, self.y.dtype, width, "int" if quantized else "float") | {
+            "QUANTIZED": quantized,
+            "TRANSPOSED": self.phase_count > 1,
+            "PLANAR_OUTPUT": self.is_planar,
+            **self.epilogue.defines(),
+        }
+
+    def constant(self, role: Hashable, make: Callable[[], np.ndarray]) -> Constant:
+        """One that is made from the filters."""
+        return Constant((self.conv.filters_key, self.conv.window, role), make)
+
+    def weight_matrix(self, reduction: ReductionOrder, tile: int) -> np.ndarray:
+        """(output channels with each group padded to whole tiles, products)."""
+        filters: np.ndarray = self.conv.filters().astype(self.value_dtype, copy=False)
+        return pad_groups(reduction.matrix(self.conv.window, filters), self.conv.groups, tile)
+
+    def blocked_weights(self, block: int, step: int = 1) -> Constant:
+        """For CPUs: [block][tap][input channel / step][output channel][step]."""
+        channels = self.geometry.group_inputs
+
+        def pack() -> np.ndarray:
+            matrix = self.weight_matrix(ReductionOrder(channels, entry=channels, step=channels), block)
+            return matrix.reshape(-1, block, matrix.shape[1] // step, step).swapaxes(1, 2)
+
+        return self.constant(("blocked", block, step), pack)
+
+    def padding(self, count: int) -> Constant:
+        """Inputs that stand for zero."""
+        quantization = self.conv.quantization
+        return small_constant(np.full(count, quantization.input[1] if quantization else 0, self.x.dtype))
+
+    def arguments(
+        self, weights: Constant, tile: int, scales: Constant | None = None
+    ) -> tuple[Memory | Constant | ByValue, ...]:
+        """CONV_PARAMETERS, for weights whose groups are padded to multiples of `tile` channels."""
+        conv, quantization = self.conv, self.conv.quantization
+        scales = scales or small_constant(pad_groups(conv.scale.astype(np.float32), conv.groups, tile))
+        biases = small_constant(pad_groups(conv.bias.astype(self.value_dtype), conv.groups, tile))
+        geometry = self.geometry, quantization.input[1] if quantization else 0
+        return self.x.memory, self.y.memory, weights, scales, biases, geometry, *self.epilogue.arguments()
+
+    def tables(self, reduction: ReductionOrder) -> tuple[Constant, Constant]:
+        """TABLE_PARAMETERS."""
+        window = self.conv.window
+        return (
+            Constant(("phases", window, reduction), lambda: reduction.phase_table(window)),
+            Constant(("taps", window, reduction), lambda: reduction.tap_table(window)),
+        )
+
+    def tiling(self, tile_m: int, tile_n: int) -> tuple[int, tuple[Divisor, Divisor, Divisor]]:
+        """The number of work-groups of a matrix kernel, and the divisors that tell each one its tile."""
+        group_tiles = ceil_div(self.geometry.group_outputs, tile_n)
+        channel_tiles = group_tiles * self.conv.groups
+        groups = ceil_div(self.geometry.positions, tile_m) * channel_tiles * self.phase_count
+        return groups, (divisor(channel_tiles), divisor(group_tiles), divisor(self.phase_count))
