@@ -160,7 +160,7 @@ KERNEL tensor_core(CONV_PARAMETERS(uint4), TABLE_PARAMETERS, const divisor chann
 
     if (LAG) finish_step(acc, 0, 0, false);
 
-    // The tile leaves through local memory, so that global stores are wide and adjacent. A residual is staged there too.
+    // The tile leaves through local memory, so that global stores are coalesced. A residual is staged there too.
     local uchar *pieces = memory + item / PIECES * OUT_PITCH + piece_column * sizeof(OUT_TYPE);
     barrier(CLK_LOCAL_MEM_FENCE);
 #if STAGED >= 0

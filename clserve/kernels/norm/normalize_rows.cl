@@ -69,8 +69,8 @@ FUNCTION void normalize_row(global const IN_TYPE *x, global OUT_TYPE *y, uint le
     }
 }
 
-KERNEL normalize_rows(global const IN_TYPE *restrict x, global OUT_TYPE *restrict y, const uint length, const float epsilon,
-               const grid work) {
+KERNEL normalize_rows(global const IN_TYPE *restrict x, global OUT_TYPE *restrict y, const uint length,
+                      const float epsilon, const grid work) {
     local float shares[2 * GROUP_SIZE];
 #if THREADS_PER_ROW == 1
     FOR_OUTER(row, work) normalize_row(x + row * length, y + row * length, length, epsilon, 0, shares);
