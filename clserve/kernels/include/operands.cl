@@ -18,4 +18,4 @@
     }
 OPERANDS(DEFINE_READER)
 
-#define OPERAND_PARAMETER(i, stored, widened, type, step, rank) global const stored *restrict operand##i,
+#define OPERAND_PARAMETER(i, stored, widened, type, step, rank) global const stored *operand##i,

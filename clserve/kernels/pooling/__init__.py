@@ -20,7 +20,6 @@ _SHARED_ROWS = 4
 _LARGEST_SHARED = 25
 _LARGEST_UNROLLED = 5
 _SMALL_PLANE = 49
-_SMALL_PLANES_GROUP = 128
 _PAIR = np.dtype(np.uint32)
 
 
@@ -114,13 +113,14 @@ def pool_globally(builder: Builder, kind: ReduceKind, x: Memory | Constant, spec
 def _pool_small_planes(builder: Builder, kind: ReduceKind, x: Memory | Constant, spec: Spec, dtype: np.dtype) -> Memory:
     (planes, length, _), vector = spec.shape, 16 // spec.dtype.itemsize
     result = Memory(planes, dtype.itemsize)
+    group = 64 if spec.dtype.itemsize == 8 else 128  # within the 32 KB of local memory that every GPU has
     builder.launch(
         "pooling/reduce_small_planes.cl",
         _reduction(kind, dtype, builder.target)
         | storage(spec.dtype, dtype, vector, c_type(_total_dtype(kind, dtype, length)))
         | {"LONGEST": round_up(_SMALL_PLANE, vector)},
-        (ceil_div(planes, _SMALL_PLANES_GROUP),),
-        _SMALL_PLANES_GROUP,
+        (ceil_div(planes, group),),
+        group,
         *(x, result, length, planes),
     )
     return result
