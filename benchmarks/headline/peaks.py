@@ -11,7 +11,7 @@ from clserve import Session
 from clserve.bench.timing import time_calls
 from clserve.ops import Op
 from clserve.runtime.session import engine_of
-from clserve.runtime.tuning.tuner import choices_of
+from clserve.runtime.tuner import choices_of
 
 _CONVOLUTIONS = ("simd", "tensor_core", "tiled", "depthwise")
 

@@ -12,9 +12,9 @@ from clserve.bench.runner import choose_device, default_batch_size
 from clserve.bench.sides import QUICK, THOROUGH, Side, interleaved_medians, relative_error, time_on_host
 from clserve.errors import InputError
 from clserve.graph.model import Model, model_inputs, model_outputs
-from clserve.kernels.target import Precision
-from clserve.ops.base import Batch, Op, each
-from clserve.ops.batches import as_batch
+from clserve.graph.target import Precision
+from clserve.ops.base import Op
+from clserve.ops.batches import Batch, as_batch, each
 from clserve.ops.interface import infer
 from clserve.ops.spec import FLOAT16, Spec, is_float
 from clserve.runtime.session import Session

@@ -13,7 +13,7 @@ from clserve.bench.results import OWN, BenchSetup, LayerResult, SuiteResult, sum
 from clserve.bench.sides import QUICK, THOROUGH, Side, Workload, disagreement, host_side, interleaved_medians
 from clserve.bench.suites import LayerCase
 from clserve.errors import DeviceError
-from clserve.kernels.target import Precision
+from clserve.graph.target import Precision
 from clserve.ops import Deconv, Op
 from clserve.ops.convolution import Convolution
 from clserve.ops.interface import infer
@@ -105,7 +105,7 @@ class SuiteRunner:
         if not self._resident:
             return host_side(lambda: self._session.run(*workload), workload, self._effort)
         call = self._engine.prepare(*workload)
-        if len(call.schedule.slices) > 1:
+        if len(call.sliced_plan.slices) > 1:
             raise DeviceError(f"{len(workload.batch)} images do not fit on {self.setup.device} at once. Use fewer")
         result = np.asarray(self._engine.execute(call).result)[workload.checked_rows]
         runs = _WARM_UP_CALLS + self._effort.block_calls

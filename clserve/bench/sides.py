@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clserve.bench.timing import run_interleaved, time_calls
-from clserve.kernels.target import Precision
+from clserve.graph.target import Precision
 from clserve.ops import GlobalMaxPool, MaxPool, Op, Pad
 from clserve.ops.spec import Layout
 
@@ -31,9 +31,6 @@ class Workload(NamedTuple):
     def checked_rows(self) -> list[int]:
         """The rows on which results are compared. Comparing a whole GPU batch would take seconds."""
         return sorted({0, len(self.batch) // 2, len(self.batch) - 1})
-
-
-Work = Workload
 
 
 class Side(NamedTuple):

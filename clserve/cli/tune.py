@@ -12,7 +12,7 @@ from clserve.cli.options import DeviceOption, LayoutChoice, PrecisionChoice, Pre
 from clserve.cli.output import JsonFlag, print_json, print_table
 
 if TYPE_CHECKING:
-    from clserve.runtime.tuning.tuner import Tuning
+    from clserve.runtime.tuner import Tuning
 
 _DEFAULT_BATCH_SIZE = 32  # what `clserve run` takes for photos of 224x224
 
@@ -34,9 +34,9 @@ def tune(
     if (model is None) != forget:
         raise typer.BadParameter("give either MODEL or --forget")
     from clserve.bench.model import example_batch
+    from clserve.runtime import tuner
     from clserve.runtime.session import Session, engine_of
-    from clserve.runtime.tuning import tuner
-    from clserve.runtime.tuning.store import update_tuned
+    from clserve.runtime.tuning_store import update_tuned
     from clserve.specs.files import load
 
     op = load(model, model_layout.value) if model else None

@@ -113,6 +113,3 @@ class Pad(Op):
         if self.mode == "constant":
             return np.pad(kept, added, constant_values=self._fill(x.dtype))
         return np.pad(kept, added, self.mode)
-
-
-_ALIASES = MODE_ALIASES

@@ -20,7 +20,7 @@ from clserve.ops.base import require_op
 from clserve.ops.batches import Batch, as_batch, check_layout, each
 from clserve.ops.interface import named_inputs
 from clserve.ops.spec import Layout, Spec
-from clserve.runtime.build.programs import BuildError, Programs, Source
+from clserve.runtime.build.programs import BuildError, Programs, ProgramSource
 from clserve.runtime.compute_queue import QueuedCalls
 from clserve.runtime.device.discovery import opencl_device
 from clserve.runtime.device.first_use_check import tensor_core_fault
@@ -33,6 +33,7 @@ from clserve.runtime.memory.transfers import SharedStream, StagedStream, Transfe
 from clserve.runtime.plan import Plan
 from clserve.runtime.planner import Planner, Rows, SlicedPlan
 from clserve.runtime.profile import Profile
+from clserve.runtime.tuning_store import read_tuned
 
 _STREAMS = 3  # one call each in upload, compute and download
 _PROFILED_RUNS = 6  # the first is a warm-up
@@ -45,7 +46,7 @@ class PreparedCall(NamedTuple):
     layout: Layout
     sliced_plan: SlicedPlan
     compile_seconds: float
-    programs: Counter[Source]
+    programs: Counter[ProgramSource]
 
 
 class ExecutionResult(NamedTuple):
@@ -65,7 +66,8 @@ class Engine:
             context = open_context(handle)
             self._queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
             self._memory = DeviceMemory(context)
-        self._planner = Planner(target_of(handle, precision), Programs(context), self._memory)
+        target = replace(target_of(handle, precision), tuned=read_tuned(handle))
+        self._planner = Planner(target, Programs(context), self._memory)
         self._scratch = BufferPool(self._memory)
         self._host_arrays = HostArrays()
         self._planning = threading.Lock()
@@ -130,7 +132,7 @@ class Engine:
                     seconds["download"] += time.perf_counter() - start
                 plan.check(reports)
         result = dict(zip(specs, results, strict=True)) if isinstance(specs, dict) else results[0]
-        return ExecutionResult(result, seconds, {source: call.programs[source] for source in get_args(Source)})
+        return ExecutionResult(result, seconds, {source: call.programs[source] for source in get_args(ProgramSource)})
 
     def time_resident(self, call: PreparedCall, runs: int) -> list[float]:
         """The device's seconds for each of `runs` back-to-back replays, with the data already on it."""
@@ -163,7 +165,7 @@ class Engine:
         return [_elapsed([copy]) for copy in copies]
 
     def _plan(self, op: Op, arrays: Batch, layout: Layout) -> PreparedCall:
-        start, sources = time.perf_counter(), Counter[Source]()
+        start, sources = time.perf_counter(), Counter[ProgramSource]()
         sliced_plan = self._planner.get(op, arrays, layout, sources)
         return PreparedCall(_device_inputs(op, arrays), layout, sliced_plan, time.perf_counter() - start, sources)
 

@@ -10,7 +10,7 @@ import numpy as np
 from clserve.compiler.launch_list import LaunchList
 from clserve.errors import InputError
 from clserve.kernels.launch import Constant, Launch, Memory, NodeInfo, Program, pack
-from clserve.runtime.build.programs import Programs, Source
+from clserve.runtime.build.programs import Programs, ProgramSource
 from clserve.runtime.device.opencl import cl
 from clserve.runtime.memory.buffers import DeviceMemory
 from clserve.runtime.profile import LaunchProfile
@@ -33,7 +33,7 @@ class Plan:
     """It owns no tensor memory, so all plans share one pool. A `cl.Kernel` is for one thread at a time."""
 
     def __init__(
-        self, launch_list: LaunchList, programs: Programs, memory: DeviceMemory, sources: Counter[Source]
+        self, launch_list: LaunchList, programs: Programs, memory: DeviceMemory, sources: Counter[ProgramSource]
     ) -> None:
         # The launch list itself is not kept: it would keep the host's copy of the weights alive.
         self.programs = [launch.program for launch in launch_list.launches]

@@ -21,7 +21,7 @@ from clserve.ops import Op, Pad
 from clserve.ops.batches import Batch, Given, Specs, check_batch, describe, each
 from clserve.ops.interface import layers_of, takes_doubles
 from clserve.ops.spec import FLOAT32, FLOAT64, Layout, Spec
-from clserve.runtime.build.programs import Programs, Source
+from clserve.runtime.build.programs import Programs, ProgramSource
 from clserve.runtime.device.capacity import Capacity, check_host_memory
 from clserve.runtime.memory.buffers import DeviceMemory
 from clserve.runtime.plan import Plan
@@ -73,7 +73,7 @@ class Planner:
         with self._lock:
             return self._plans.get(key)
 
-    def get(self, op: Op, batch: Batch, layout: Layout, sources: Counter[Source]) -> SlicedPlan:
+    def get(self, op: Op, batch: Batch, layout: Layout, sources: Counter[ProgramSource]) -> SlicedPlan:
         if sliced := self.cached(op, batch, layout):
             sources["memory"] += sliced.program_count
             return sliced
@@ -89,13 +89,13 @@ class Planner:
             gc.collect()  # each dropped pyopencl kernel leaves a reference cycle in the oldest generation
         return sliced
 
-    def bind(self, launch_list: LaunchList, sources: Counter[Source]) -> Plan:
+    def bind(self, launch_list: LaunchList, sources: Counter[ProgramSource]) -> Plan:
         return Plan(launch_list, self._programs, self._memory, sources)
 
     def _key(self, op: Op, batch: Batch, layout: Layout) -> object:
         return op.fingerprint, layout, self.target, identity(describe(op, batch, layout))
 
-    def _make(self, op: Op, batch: Batch, layout: Layout, sources: Counter[Source]) -> SlicedPlan:
+    def _make(self, op: Op, batch: Batch, layout: Layout, sources: Counter[ProgramSource]) -> SlicedPlan:
         given = describe(op, batch, layout)
         if not takes_doubles(op) and not all(isinstance(layer, Pad) for layer in layers_of(op)):
             given = _changed(given, lambda x: Spec(x.shape, FLOAT32) if x.dtype == FLOAT64 else x)

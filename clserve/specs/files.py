@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, cast
 
 from clserve.errors import InputError, SpecError
 from clserve.ops.base import Op, require_op
-from clserve.ops.batches import Layout, check_layout
+from clserve.ops.batches import check_layout
+from clserve.ops.spec import Layout
 from clserve.specs.reader import read_spec
 from clserve.specs.storage import save_spec
 from clserve.specs.syntax import SPEC_SUFFIXES
@@ -28,9 +29,12 @@ def load(source: "str | os.PathLike[str] | ModelProto", layout: Layout = "NCHW")
         if given.suffix.lower() in (".safetensors", ".npz"):
             raise SpecError(f"{given}: this holds weights, but no layers. Load a .json or .yaml spec that names it")
 
-    from clserve.graph.onnx.files import read_model
+    from clserve.graph.model import Model
+    from clserve.graph.onnx.loader import read_onnx
 
-    return read_model(given, layout)
+    name = given.stem if isinstance(given, Path) and given.stem else None
+    with read_onnx(given) as (structure, weights):
+        return Model(name=name, structure=structure, weights=weights, layout=layout)
 
 
 def save(op: Op, path: str | os.PathLike[str]) -> None:

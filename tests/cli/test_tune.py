@@ -12,10 +12,10 @@ import pytest
 import clserve
 from clserve import Session, ops
 from clserve.kernels import launch
+from clserve.runtime import tuner
 from clserve.runtime.build.disk_cache import DiskCache
 from clserve.runtime.session import engine_of
-from clserve.runtime.tuning import tuner
-from clserve.runtime.tuning.store import read_tuned, update_tuned
+from clserve.runtime.tuning_store import read_tuned, update_tuned
 from tests.support.guarded import assert_matches, random_array
 
 OP = ops.Conv(weight=random_array(0, (24, 1, 3, 3)), groups=24, padding=1)
@@ -34,7 +34,7 @@ def tune(clserve_command, tmp_path, monkeypatch):
 
 
 def shape_in(call):
-    ((_, plan),) = call.schedule.slices
+    ((_, plan),) = call.sliced_plan.slices
     (defines,) = (dict(program.defines) for program in plan.programs if program.kernel_name == "depthwise")
     return defines["ROWS"], defines["COLUMNS"]
 
@@ -114,7 +114,7 @@ def test_a_store_that_cannot_be_written_is_an_error_before_the_search(tune, clse
     def refuse(*_, **__):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr("clserve.runtime.tuning.store.tempfile", SimpleNamespace(TemporaryFile=refuse))
+    monkeypatch.setattr("clserve.runtime.tuning_store.tempfile", SimpleNamespace(TemporaryFile=refuse))
     for ended in (clserve_command("tune", "--forget", "--device=cpu"), tune()):
         assert (ended.exit_code, ended.stdout, "Layer 1" in ended.stderr) == (1, "", False)
         assert "(Read-only file system). Set CLSERVE_CACHE_DIR" in ended.stderr

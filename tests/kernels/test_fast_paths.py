@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import clserve
 from clserve import ops
-from clserve.runtime.tuning.tuner import choices_of
+from clserve.runtime.tuner import choices_of
 from tests.kernels.geometries import pairs, seeds
 from tests.support.guarded import GuardedSession, examples, guarded_session, random_array
 from tests.support.text import check, parse

@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import clserve
 from clserve import errors, ops
 from clserve.cli.main import app
-from clserve.kernels.target import Target
-from clserve.runtime.tuning.tuner import choices_of
+from clserve.graph.target import Target
+from clserve.runtime.tuner import choices_of
 from tests.support.scraping import Scrape
 
 PACKAGE = Path(clserve.__file__).parent

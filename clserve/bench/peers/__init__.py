@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from clserve.bench.sides import Effort, Side, Work
-from clserve.kernels.target import Precision
+from clserve.bench.sides import Effort, Side, Workload
+from clserve.graph.target import Precision
 from clserve.runtime.devices import Device
 
 
@@ -12,7 +12,7 @@ class Peer(Protocol):
     name: str
     version: str
 
-    def sides(self, work: Work) -> dict[str, Side]:
+    def sides(self, work: Workload) -> dict[str, Side]:
         """Its ways of doing the work, by name. It has none for an op that it lacks."""
 
 

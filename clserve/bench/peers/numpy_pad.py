@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from clserve.bench.sides import Effort, Side, Work, host_side
+from clserve.bench.sides import Effort, Side, Workload, host_side
 from clserve.ops import Pad
 from clserve.ops.interface import pad_pairs
 
@@ -14,7 +14,7 @@ class NumpyPad:
     def __init__(self, effort: Effort) -> None:
         self._effort = effort
 
-    def sides(self, work: Work) -> dict[str, Side]:
+    def sides(self, work: Workload) -> dict[str, Side]:
         op = work.op
         if not isinstance(op, Pad) or op.value != 0:
             return {}

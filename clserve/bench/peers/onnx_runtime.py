@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 
 from clserve.bench.as_onnx import INPUT, NoOnnxForm, as_onnx
-from clserve.bench.sides import Effort, Side, Work, host_side
+from clserve.bench.sides import Effort, Side, Workload, host_side
 
 _ERRORS_ONLY = 3
 
@@ -23,7 +23,7 @@ class OnnxRuntime:
         self._options.intra_op_num_threads = threads
         self._options.log_severity_level = _ERRORS_ONLY
 
-    def sides(self, work: Work) -> dict[str, Side]:
+    def sides(self, work: Workload) -> dict[str, Side]:
         try:
             model = as_onnx(work.op, work.batch.shape, work.batch.dtype, work.layout)
         except NoOnnxForm:

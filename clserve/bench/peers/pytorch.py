@@ -9,8 +9,8 @@ import torch
 
 from clserve.bench.peers import UnusablePeer
 from clserve.bench.peers.pytorch_layers import cudnn_fused, eager_forms
-from clserve.bench.sides import QUICK, Effort, Side, Work, time_on_host
-from clserve.kernels.target import Precision
+from clserve.bench.sides import QUICK, Effort, Side, Workload, time_on_host
+from clserve.graph.target import Precision
 from clserve.ops.convolution import Convolution
 from clserve.ops.spec import as_nchw, from_nchw
 from clserve.runtime.devices import Device
@@ -36,7 +36,7 @@ class PyTorch:
         else:
             torch.set_num_threads(device.compute_units)
 
-    def sides(self, work: Work) -> dict[str, Side]:
+    def sides(self, work: Workload) -> dict[str, Side]:
         with torch.inference_mode():
             given = torch.from_numpy(as_nchw(work.batch, work.layout)).to("cuda" if self._cuda else "cpu")
             inputs = [(given.contiguous(memory_format=form), form) for form in self._memory_formats(work)]
@@ -48,7 +48,7 @@ class PyTorch:
                     sides["cuDNN fused"] = self._fastest(usable, work)
         return sides
 
-    def _memory_formats(self, work: Work) -> list[torch.memory_format]:
+    def _memory_formats(self, work: Workload) -> list[torch.memory_format]:
         """A convolution gets its input in whichever is faster, for free. Other layers are timed for each layout."""
         if not isinstance(work.op, Convolution):
             return [torch.channels_last if work.layout == "NHWC" else torch.contiguous_format]
@@ -56,7 +56,7 @@ class PyTorch:
             return [torch.channels_last]  # cuDNN would only transpose the other, and searching for it takes long
         return [torch.channels_last, torch.contiguous_format]
 
-    def _fastest(self, calls: Sequence[Call], work: Work) -> Side:
+    def _fastest(self, calls: Sequence[Call], work: Workload) -> Side:
         best = calls[0] if len(calls) == 1 else min(calls, key=lambda call: statistics.median(self._time(call, QUICK)))
         y = best()
         rows = torch.stack([y[row] for row in work.checked_rows]).cpu().numpy()
@@ -72,7 +72,7 @@ def _time_on_cuda(call: Call, calls: int) -> list[float]:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     call()  # the first call searches for an algorithm, and waits for the device
     # The device stalls while the host enqueues the whole block, so no launch overhead falls between the events.
-    torch.cuda._sleep(_STALL_CYCLES_PER_CALL * (_WARM_UP_CALLS + calls))
+    torch.cuda._sleep(_STALL_CYCLES_PER_CALL * (_WARM_UP_CALLS + calls))  # noqa: SLF001
     for _ in range(_WARM_UP_CALLS):
         call()
     start.record()

@@ -10,8 +10,8 @@ from onnx import ModelProto, NodeProto, helper, version_converter
 
 from clserve.errors import UnsupportedModel
 from clserve.graph.graph import Value, constant
-from clserve.graph.onnx.files import as_proto
 from clserve.graph.onnx.functions import every_node
+from clserve.graph.onnx.loader import as_proto
 from clserve.graph.onnx.node import FIRST_OPSET, OnnxNode, known, standard_opset
 from clserve.graph.onnx.operators import OPERATORS
 from clserve.graph.tracer import Tracer

@@ -19,7 +19,7 @@ from clserve.runtime.pocl import source as pocl_source
 from clserve.runtime.pocl.cpu_target import is_pip_build
 from clserve.runtime.pocl.linker import require_linker
 
-Source = Literal["memory", "disk", "compiled"]
+ProgramSource = Literal["memory", "disk", "compiled"]
 _OPTIONS = "-cl-std=CL1.2 -w"
 _IEEE_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"  # without it, a GPU's 3x / x can be just under 3
 _MAX_IN_MEMORY = 512
@@ -47,13 +47,13 @@ class Programs:
         if self._is_pip_pocl and self._disk.is_empty():
             require_linker()  # fail early, since nothing can run without it
 
-    def get(self, program: Program) -> tuple[cl.Program, Source]:
+    def get(self, program: Program) -> tuple[cl.Program, ProgramSource]:
         if (built := self._memory.get(program)) is not None:
             return built, "memory"
         return self._keep(program, *self._make(program))
 
     @contextlib.contextmanager
-    def building(self, programs: Iterable[Program]) -> Iterator[Callable[[Program], tuple[cl.Program, Source]]]:
+    def building(self, programs: Iterable[Program]) -> Iterator[Callable[[Program], tuple[cl.Program, ProgramSource]]]:
         """Yields a `get` for these programs. On NVIDIA, threads build them while the caller packs weights."""
         missing = [program for program in programs if self._memory.get(program) is None]
         if len(missing) < 2 or not self._builds_in_threads:
@@ -68,11 +68,11 @@ class Programs:
             finally:
                 threads.shutdown(cancel_futures=True)
 
-    def _keep(self, program: Program, built: cl.Program, source: Source) -> tuple[cl.Program, Source]:
+    def _keep(self, program: Program, built: cl.Program, source: ProgramSource) -> tuple[cl.Program, ProgramSource]:
         self._memory[program] = built
         return built, source
 
-    def _make(self, program: Program) -> tuple[cl.Program, Source]:
+    def _make(self, program: Program) -> tuple[cl.Program, ProgramSource]:
         source = pocl_source.outlined(program.source) if self._is_pip_pocl else program.source
         key = "\n".join((self._compiler, self._options, source))
         if binary := self._disk.get(key):

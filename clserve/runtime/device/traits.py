@@ -2,7 +2,6 @@
 
 from clserve.graph.target import Precision, Target
 from clserve.runtime.device.opencl import cl
-from clserve.runtime.tuning.store import read_tuned
 
 
 def target_of(device: cl.Device, precision: Precision) -> Target:
@@ -17,5 +16,4 @@ def target_of(device: cl.Device, precision: Precision) -> Target:
         doubles="cl_khr_fp64" in device.extensions,
         parameter_bytes=device.max_parameter_size,
         precision=precision,
-        tuned=read_tuned(device),
     )

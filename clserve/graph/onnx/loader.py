@@ -1,7 +1,10 @@
 """Reads an ONNX model, and names the cause where a file is not a whole one."""
 
+import contextlib
+import copy
 import math
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +15,8 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from pydantic import ValidationError
 
 from clserve.errors import InputError, SpecError, UnsupportedModel
-from clserve.graph.model import Model
 from clserve.graph.onnx.functions import every_node, inline_functions
 from clserve.graph.onnx.validation import check_text
-from clserve.ops.spec import Layout
 
 _LFS = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the file that it stands for. Run `git lfs pull`"
@@ -23,12 +24,18 @@ _MOST_SPARSE_ELEMENTS = 2**31  # as for any tensor on a device
 _TORCH_ADVICE = "is a PyTorch checkpoint, not an ONNX model. Export the model with torch.onnx.export"
 
 
-def read_model(source: Path | ModelProto, layout: Layout) -> Model:
-    if isinstance(source, ModelProto):
-        proto = ModelProto()
-        proto.CopyFrom(source)
-        return _model(proto, None, layout)
-    return _model(_parse(source), source, layout)
+@contextlib.contextmanager
+def read_onnx(source: Path | ModelProto) -> Iterator[tuple[bytes, dict[str, np.ndarray]]]:
+    """Gives the model without its weights, and the weights. An error that the block raises then names the file."""
+    path, proto = (source, _parse(source)) if isinstance(source, Path) else (None, copy.deepcopy(source))
+    try:
+        yield _take_apart(proto, path)
+    except ValidationError as error:
+        raise SpecError(f"{path or 'the model'}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+    except InputError as error:
+        raise SpecError(f"{path or 'the model'}: {error}") from error.__cause__
+    except UnsupportedModel as error:
+        raise UnsupportedModel(f"{path}: {error}" if path else str(error)) from None
 
 
 def as_proto(structure: bytes, weights: tuple[tuple[str, np.ndarray], ...]) -> ModelProto:
@@ -73,27 +80,19 @@ def _other_kind_of_file(path: Path, data: bytes) -> str | None:
     return None
 
 
-def _model(proto: ModelProto, path: Path | None, layout: Layout) -> Model:
-    try:
-        check_text(proto)
-        weights = _take_initializers(proto.graph, path)
-        for node in every_node(node for body in (proto.graph, *proto.functions) for node in body.node):
-            node.ClearField("metadata_props")  # an exporter's stack traces, often larger than the graph
-        proto = inline_functions(proto) if proto.functions else proto
-        weights |= _take_constants(proto.graph, path)
-        for attribute in (attribute for node in every_node(proto.graph.node) for attribute in node.attribute):
-            if attribute.HasField("g"):  # a branch keeps its tensors, but as dense initializers with their data
-                held = _take_initializers(attribute.g, path) | _take_constants(attribute.g, path)
-                attribute.g.initializer.extend(numpy_helper.from_array(array, name) for name, array in held.items())
-        proto.graph.ClearField("value_info")  # shapes are worked out afresh for each batch
-        name = path.stem if path and path.stem else None
-        return Model(name=name, structure=proto.SerializeToString(), weights=weights, layout=layout)
-    except ValidationError as error:
-        raise SpecError(f"{path or 'the model'}: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
-    except InputError as error:
-        raise SpecError(f"{path or 'the model'}: {error}") from error.__cause__
-    except UnsupportedModel as error:
-        raise UnsupportedModel(f"{path}: {error}" if path else str(error)) from None
+def _take_apart(proto: ModelProto, path: Path | None) -> tuple[bytes, dict[str, np.ndarray]]:
+    check_text(proto)
+    weights = _take_initializers(proto.graph, path)
+    for node in every_node(node for body in (proto.graph, *proto.functions) for node in body.node):
+        node.ClearField("metadata_props")  # an exporter's stack traces, often larger than the graph
+    proto = inline_functions(proto) if proto.functions else proto
+    weights |= _take_constants(proto.graph, path)
+    for attribute in (attribute for node in every_node(proto.graph.node) for attribute in node.attribute):
+        if attribute.HasField("g"):  # a branch keeps its tensors, but as dense initializers with their data
+            held = _take_initializers(attribute.g, path) | _take_constants(attribute.g, path)
+            attribute.g.initializer.extend(numpy_helper.from_array(array, name) for name, array in held.items())
+    proto.graph.ClearField("value_info")  # shapes are worked out afresh for each batch
+    return proto.SerializeToString(), weights
 
 
 def _take_initializers(graph: GraphProto, path: Path | None) -> dict[str, np.ndarray]:

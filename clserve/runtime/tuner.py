@@ -19,7 +19,7 @@ from clserve.ops import Op
 from clserve.ops.batches import Batch, describe
 from clserve.ops.spec import FLOAT16, Layout, Spec
 from clserve.runtime.engine import Engine, PreparedCall
-from clserve.runtime.tuning.store import check_writable, read_tuned, update_tuned
+from clserve.runtime.tuning_store import check_writable, read_tuned, update_tuned
 
 _RUNS = 4  # back to back, of which the fastest counts
 _ROUNDS = 3

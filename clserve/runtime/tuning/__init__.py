@@ -1,1 +1,0 @@
-"""Autotuning: the search for a layer's fastest tile, and the stored results."""
