@@ -59,10 +59,10 @@ def test_the_winner_serves_later_sessions_for_such_layers_until_it_is_forgotten(
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "fault", ["if (c == 3 && ROWS == 2) continue;", "if (c == 3 && ROWS == 2) sums[r][c] *= 1.001f;"]
+    "fault", ["if (c == 3 && ROWS == 2) continue;", "if (c == 3 && ROWS == 2) acc[r][c] *= 1.001f;"]
 )
 def test_a_faster_tile_that_is_wrong_is_rejected(tune, monkeypatch, fault):
-    read, place = launch._read, "const size_t at = "
+    read, place = launch._read, "const uint step = "
     monkeypatch.setattr(launch, "_read", lambda path: read.__wrapped__(path).replace(place, fault + place))
     monkeypatch.setattr("clserve.kernels.conv.depthwise._CPU_SHAPES", ((1, 2), (2, 4), (2, 2)))
     (finding,) = json.loads(tune("--json").stdout)["findings"]

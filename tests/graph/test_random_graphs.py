@@ -60,7 +60,7 @@ def exported_for_one_row(seed, runner, layout, monkeypatch):
     check(graph, graph.model(1), batch, expected, runner, layout)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS[:10], *(pytest.param(seed, marks=pytest.mark.full) for seed in SEEDS[10:])])
 def test_a_random_graph(seed, monkeypatch):
     way = (along_any_axis, in_slices, along_any_axis, in_slices, exported_for_one_row)[seed % 5]
     way(seed, guarded_session(("native", "gpu")[seed // 2 % 2]), LAYOUTS[seed % 2], monkeypatch)
