@@ -13,17 +13,29 @@ os.environ["CLSERVE_CACHE_DIR"] = str(Path(__file__).parents[1] / ".programs_cac
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
-# These take about a minute or more. They start first, so that no process is left to finish one alone.
+# The longest files start first, so that no process is left to finish one alone. Each tier is a run of its own, and
+# takes from this list the files in which it has tests.
 LONG_FILES = (
-    "tests/deploy/test_submitting.py",
+    "tests/graph/test_random_graphs.py",
+    "tests/cluster/test_failing_ray.py",
+    "tests/jobs/test_scenarios.py",
     "tests/kernels/test_convolution.py",
-    "tests/packaging/test_install.py",
     "tests/graph/test_standard.py",
     "tests/cluster/test_which_ray.py",
-    "tests/cluster/test_failing_ray.py",
+    "tests/jobs/test_whole_command.py",
     "tests/cluster/test_oldest_ray.py",
-    "tests/kernels/test_pooling.py",
+    "tests/packaging/test_install.py",
+    "tests/graph/test_trained.py",
+    "tests/deploy/test_submitting.py",
+    "tests/workers/test_faults.py",
     "tests/cluster/test_clusters.py",
+    "tests/kernels/test_pooling.py",
+    "tests/ops/test_reference_against_onnxruntime.py",
+    "tests/graph/test_passes.py",
+    "tests/jobs/test_run.py",
+    "tests/runtime/build/test_program_cache.py",
+    "tests/graph/test_exactness.py",
+    "tests/workers/test_pool.py",
 )
 
 
@@ -48,14 +60,8 @@ def has_gpu():
 
 
 def pytest_collection_modifyitems(items):
-    """The long files, then the others that have a slow test, then the quick ones."""
-    slow = {item.path for item in items if item.get_closest_marker("full")}
-
-    def turn(item):
-        file = item.nodeid.partition("::")[0]
-        return LONG_FILES.index(file) if file in LONG_FILES else len(LONG_FILES) + (item.path not in slow)
-
-    items.sort(key=turn)
+    rank = {file: position for position, file in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: rank.get(item.nodeid.partition("::")[0], len(rank)))
 
 
 def pytest_runtest_setup(item):

@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class NodeInfo:
+class ClusterNode:
     """One node, as Ray and OpenCL see it."""
 
     id: str
@@ -51,7 +51,7 @@ class DeviceProbe:
         """Returns whether all nodes have answered."""
         return not ray.wait(self._refs, num_returns=len(self._refs), timeout=timeout)[1]
 
-    def nodes(self, *, required: bool) -> list[NodeInfo]:
+    def nodes(self, *, required: bool) -> list[ClusterNode]:
         """The nodes that have answered. The others are logged. With `required`, having none is an error."""
         # Read last, since Ray takes a moment to count the GPUs of a pool that has just closed.
         free = ray_internals.free_gpus()
@@ -67,7 +67,7 @@ class DeviceProbe:
             total = node["Resources"]
             free_gpus = total.get("GPU", 0) if free is None else free.get(node["NodeID"], 0)
             cores = min(cores, int(total.get("CPU", 0)))
-            nodes.append(NodeInfo(node["NodeID"], tuple(found), cores, int(total.get("GPU", 0)), free_gpus))
+            nodes.append(ClusterNode(node["NodeID"], tuple(found), cores, int(total.get("GPU", 0)), free_gpus))
         if failures and required and not nodes:
             raise DeviceError("No node could list its devices. Is clserve installed on each?\n" + "\n".join(failures))
         for failure in failures:
@@ -80,7 +80,7 @@ def live_nodes() -> dict[str, Any]:
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
 
-def probe_nodes(connection: Connection, timeout: float) -> list[NodeInfo]:
+def probe_nodes(connection: Connection, timeout: float) -> list[ClusterNode]:
     probe, deadline = connection.call(lambda: DeviceProbe(live_nodes().values())), time.monotonic() + timeout
     while time.monotonic() < deadline and not connection.call(lambda: probe.wait(_POLL_SECONDS)):
         pass

@@ -9,14 +9,14 @@ from unittest import mock
 
 import ray
 
-from clserve.cluster.survey import NodeInfo
+from clserve.cluster.survey import ClusterNode
 from clserve.runtime.devices import Device
 from clserve.workers import service
 from clserve.workers.actors import actor_pool, engine_actor, handle
 from clserve.workers.submit import pending, submitter
 from clserve.workers.transport.messages import Worker
 
-NODE = NodeInfo("ab" * 28, (Device(0, "Fake", "cpu", "vendor", "platform", "1", 2, 2**30, None),), cores=2)
+NODE = ClusterNode("ab" * 28, (Device(0, "Fake", "cpu", "vendor", "platform", "1", 2, 2**30, None),), cores=2)
 
 
 class Crash(BaseException):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from clserve.cluster.survey import NodeInfo
+from clserve.cluster.survey import ClusterNode
 from clserve.errors import DeviceError, InputError
 from clserve.runtime.devices import Device, is_index, matching_devices
 
@@ -35,7 +35,7 @@ class _FreeGpu:
 
 
 def plan_placements(
-    nodes: Sequence[NodeInfo], device: str | int, workers: int | None, *, gpus_per_worker: float, joined: bool
+    nodes: Sequence[ClusterNode], device: str | int, workers: int | None, *, gpus_per_worker: float, joined: bool
 ) -> list[Placement]:
     """`joined` is true unless the Ray is private. A joined cluster may grow, or free a GPU."""
     if is_index(device) and len(nodes) > 1:
@@ -69,7 +69,7 @@ def plan_placements(
 
 
 def plan_autoscaling(
-    nodes: Sequence[NodeInfo],
+    nodes: Sequence[ClusterNode],
     device: str | int,
     *,
     min_workers: int,
@@ -93,7 +93,7 @@ def plan_autoscaling(
     return sorted(placements, key=rank_on_device)
 
 
-def _match(nodes: Sequence[NodeInfo], device: str | int) -> tuple[dict[NodeInfo, list[Device]], DeviceError]:
+def _match(nodes: Sequence[ClusterNode], device: str | int) -> tuple[dict[ClusterNode, list[Device]], DeviceError]:
     matches, no_match = {}, DeviceError("No node of the Ray cluster is alive.")
     for node in nodes:
         try:
@@ -107,7 +107,7 @@ def _of_kind(devices: Sequence[Device], kind: str) -> list[Device]:
     return [device for device in devices if device.kind == kind]
 
 
-def _free_gpus(node: NodeInfo, wanted: list[Device], fraction: float) -> list[_FreeGpu]:
+def _free_gpus(node: ClusterNode, wanted: list[Device], fraction: float) -> list[_FreeGpu]:
     # Ray may assign any of the GPUs that it counts, so a choice among them is made without a reservation.
     counted = _of_kind(node.devices, "gpu")[: node.ray_gpus]
     if not counted or not set(counted) <= set(wanted):
@@ -135,9 +135,9 @@ def _round_for_ray(fraction: float) -> float:
     return math.floor(round(fraction * _RAY_FRACTION, 6)) / _RAY_FRACTION
 
 
-def _share_cores(nodes: list[NodeInfo], device: str | int, workers: int | None) -> list[Placement]:
+def _share_cores(nodes: list[ClusterNode], device: str | int, workers: int | None) -> list[Placement]:
     nodes = [node for node in nodes if node.cores] or nodes
-    counts = Counter(nodes) if workers is None else Counter[NodeInfo]()
+    counts = Counter(nodes) if workers is None else Counter[ClusterNode]()
     for _ in range(workers or 0):
         counts[min(nodes, key=lambda node: (counts[node] / max(node.cores, 1), -node.cores))] += 1
     placements = []

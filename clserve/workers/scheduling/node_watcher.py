@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from clserve.cluster.connection import Connection
-from clserve.cluster.survey import DeviceProbe, NodeInfo, live_nodes
+from clserve.cluster.survey import ClusterNode, DeviceProbe, live_nodes
 from clserve.errors import DeviceError
 from clserve.workers.actors.placement import Placement
 
@@ -25,11 +25,14 @@ class NodeWatcher:
     """Has its own thread, since it waits for Ray. Any thread may read `placements` and set `needs_nodes`."""
 
     def __init__(
-        self, connection: Connection, nodes: Sequence[NodeInfo], plan: Callable[[Sequence[NodeInfo]], list[Placement]]
+        self,
+        connection: Connection,
+        nodes: Sequence[ClusterNode],
+        plan: Callable[[Sequence[ClusterNode]], list[Placement]],
     ) -> None:
         self._connection = connection
         self._plan = plan
-        self._nodes: dict[str, NodeInfo | None] = {node.id: node for node in nodes}  # None until it has answered
+        self._nodes: dict[str, ClusterNode | None] = {node.id: node for node in nodes}  # None until it has answered
         self._probes: list[DeviceProbe] = []
         self._requests: dict[int, Any] = {}  # placement groups, by their number of nodes
         self._stopping = threading.Event()
@@ -68,7 +71,7 @@ class NodeWatcher:
             except DeviceError as error:
                 logger.warning("No node is left for this pool: %s", error)
 
-    def _probed_nodes(self) -> list[NodeInfo]:
+    def _probed_nodes(self) -> list[ClusterNode]:
         return [node for node in self._nodes.values() if node]
 
     def _wanted_sizes(self, alive: dict[str, Any]) -> set[int]:

@@ -1,7 +1,7 @@
 import pytest
 
 from clserve import DeviceError, InputError
-from clserve.cluster.survey import NodeInfo
+from clserve.cluster.survey import ClusterNode
 from clserve.runtime.devices import Device, matching_devices
 from clserve.workers.actors.device_claim import choose_device
 from clserve.workers.actors.placement import Placement, plan_autoscaling, plan_placements
@@ -25,7 +25,7 @@ def node(name="a", gpus=(), cores=8, ray_gpus=None, free=None):
     found = [device(index, gpu) for index, gpu in enumerate(gpus)]
     ray_gpus = len(gpus) if ray_gpus is None else ray_gpus
     devices = (*found, device(len(found), "Xeon", "cpu", "Intel"))
-    return NodeInfo(name, devices, cores, ray_gpus, ray_gpus if free is None else free)
+    return ClusterNode(name, devices, cores, ray_gpus, ray_gpus if free is None else free)
 
 
 def plan(*nodes, device="auto", workers=None, gpus_per_worker=1, joined=False):
