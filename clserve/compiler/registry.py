@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from clserve.graph import primitives as p
 from clserve.graph.graph import Primitive
-from clserve.kernels import conv, convert, elementwise, gemm, move, norm, pad, pooling, reduce
+from clserve.kernels import conv, convert, elementwise, gemm, indexing, move, norm, pad, pooling, reduce, top_k
 from clserve.kernels.norm.batch_norm import batch_norm
 from clserve.kernels.tensor import Tensor
 
@@ -17,9 +17,11 @@ LOWERINGS: dict[type[Primitive], Callable[..., Tensor | list[Tensor]]] = {
     p.BatchNorm: batch_norm,
     p.Concat: move.concat,
     p.Convolve: conv.convolve,
+    p.CumSum: reduce.cumulative_sum,
     p.Elementwise: elementwise.elementwise,
     p.Expand: move.expand,
-    p.Gather: move.gather,
+    p.Gather: indexing.gather,
+    p.GatherElements: indexing.gather_elements,
     p.LayerNorm: norm.normalize_rows,
     p.MatMul: gemm.matmul,
     p.PadOrCrop: pad.pad,
@@ -27,8 +29,10 @@ LOWERINGS: dict[type[Primitive], Callable[..., Tensor | list[Tensor]]] = {
     p.Resample: move.resample,
     p.Reshape: move.reshape,
     p.ScaleChannels: convert.scale_channels,
+    p.ScatterElements: indexing.scatter_elements,
     p.Slice: move.slice_axis,
     p.Softmax: norm.normalize_rows,
+    p.TopK: top_k.top_k,
     p.Transpose: move.transpose,
     p.WindowReduce: pooling.pool_windows,
 }

@@ -58,6 +58,27 @@ class Gather(Primitive):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class GatherElements(Primitive):
+    """The second input gives each output element's index on the axis. Inputs broadcast along the other axes."""
+
+    checked: bool = False
+
+    def output_axis(self, position: int, axis: int) -> int | None:
+        return axis if position else super().output_axis(position, axis)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScatterElements(Primitive):
+    """The inputs are a tensor, indices on its axis, and the updates, which are applied in order.
+
+    They broadcast along the other axes.
+    """
+
+    reduction: str | None  # the element-wise function that combines an element with an update; None replaces it
+    checked: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Elementwise(Primitive):
     expression: Expression
 
@@ -76,6 +97,18 @@ class ArgReduce(Primitive):
 
     largest: bool
     last: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TopK(Primitive):
+    """The outputs are the largest or smallest values, in order, and their indices. Ties go to the lower index."""
+
+    largest: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CumSum(Primitive):
+    exclusive: bool  # an element is not part of its own sum
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

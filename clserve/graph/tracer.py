@@ -46,6 +46,9 @@ class Tracer:
     ) -> Value:
         return self.add(primitive, inputs, Spec(tuple(shape), inputs[0].dtype if dtype is None else dtype))[0]
 
+    def producer(self, x: Value) -> Node | None:
+        return None if x.data is not None else next((node for node in reversed(self.nodes) if x in node.outputs), None)
+
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         """One size may be -1."""
         sizes = [int(size) for size in shape]
@@ -95,12 +98,10 @@ class Tracer:
         """With `checked`, an index that is only known on the device is checked there."""
         size, count = x.shape[axis], indices.spec.size
         known = indices.data
-        if count and (size == 0 or (known is not None and not -size <= known.min() <= known.max() < size)):
-            raise InputError(f"an index is outside an axis of {size}")
-        if known is not None and count == 1:
-            taken = self.slice(x, axis, range(size)[known.item() % size :][:1])
-        elif known is not None and count == size and np.array_equal(known.reshape(-1), np.arange(size)):
-            taken = x  # PyTorch's way to write a change of strides
+        check_indices(indices, size)
+        positions = _as_range(known.reshape(-1).astype(INT64) % size) if known is not None and count else None
+        if positions is not None:
+            taken = x if positions == range(size) else self.slice(x, axis, positions)
         else:
             primitive = p.Gather((axis,), checked=checked and known is None)
             taken = self.emit(primitive, [x, self.reshape(indices, [count])], resized(x.shape, axis, count))
@@ -173,6 +174,29 @@ def _primitive_of(op: Pad | Pooling | Normalize, x: Value) -> Primitive:
                 zero_point=op.zero_point,
             )
     return p.Reduce((2, 3), kind=reduction_of(op))
+
+
+def check_indices(indices: Value, size: int) -> None:
+    """As far as they are known."""
+    known = indices.data
+    if indices.spec.size and (size == 0 or (known is not None and not -size <= known.min() <= known.max() < size)):
+        raise InputError(f"an index is outside an axis of {size}")
+
+
+def _as_range(positions: np.ndarray) -> range | None:
+    """None unless they are evenly spaced."""
+    first = int(positions[0])
+    step = int(positions[1]) - first if len(positions) > 1 else 1
+    return range(first, first + step * len(positions), step) if step and (np.diff(positions) == step).all() else None
+
+
+def without_repeats(array: np.ndarray) -> np.ndarray:
+    """The smallest array of the same rank that broadcasts to this one."""
+    for axis in range(array.ndim):
+        first = array[(slice(None),) * axis + (slice(1),)]
+        if array.strides[axis] == 0 or (array == first).all():
+            array = first
+    return array
 
 
 def axis_of(x: Value, axis: int) -> int:

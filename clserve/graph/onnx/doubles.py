@@ -13,7 +13,8 @@ from clserve.graph.onnx.node import OPERATORS, OnnxNode
 from clserve.graph.tracer import Tracer
 from clserve.ops.spec import FLOAT32, FLOAT64
 
-_DISCRETE = "ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual"
+_COMPARISONS = "Equal", "Greater", "GreaterOrEqual", "IsInf", "Less", "LessOrEqual"
+_DISCRETE = *_COMPARISONS, "ArgMax", "ArgMin", "Hardmax", "TopK"
 _ROUNDINGS = "Ceil", "Floor", "Mod", "Round"
 _MIXED_TYPES = "CastLike", "If"  # their float32 inputs stay float32 beside a double
 

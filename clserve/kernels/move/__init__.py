@@ -1,15 +1,14 @@
-"""Moving elements: views, concatenation, gathering by index, and resampling."""
+"""Moving elements: views, concatenation and resampling."""
 
 import numpy as np
 
 from clserve.graph import primitives as p
-from clserve.kernels.builder import Builder, IndexCheck, Output
+from clserve.kernels.builder import Builder, Output
 from clserve.kernels.convert import convert, pitched
-from clserve.kernels.defines import c_type, storage
+from clserve.kernels.defines import storage
 from clserve.kernels.elementwise import copy
 from clserve.kernels.launch import Constant, divisor, small_constant
-from clserve.kernels.tensor import Tensor, around, dense_tensor, row_major
-from clserve.ops.spec import Spec
+from clserve.kernels.tensor import Tensor, around, row_major
 
 _ONE_TAP = p.Taps(np.zeros((1, 1)), np.ones((1, 1)))
 
@@ -43,32 +42,6 @@ def concat(builder: Builder, primitive: p.Concat, parts: list[Tensor], y: Output
             copy(builder, part, view)
         start += part.shape[axis]
     return result
-
-
-def gather(builder: Builder, primitive: p.Gather, inputs: list[Tensor], y: Output) -> Tensor:
-    (x, indices), (axis,), shape = inputs, primitive.axes, y.spec.shape
-    order, word = x.order, np.dtype(f"u{x.dtype.itemsize}")
-    check = (builder.bad_index, _add_index_check(builder, x.shape[axis])) if primitive.checked else ()
-    result = y.stored_as(x.dtype).allocate(order)
-    outer, inner = around(shape, order, axis, axis)
-    width = builder.target.width_for(inner, word)
-    builder.launch_grid(
-        "move/gather.cl",
-        storage(word, word, width, c_type(word)) | {"INDEX": c_type(indices.dtype), "CHECKED": primitive.checked},
-        outer * shape[axis],
-        inner // width,
-        *(convert(builder, x, order).memory, convert(builder, indices, (0,)).memory, result.memory),
-        *(*check, x.shape[axis], divisor(shape[axis])),
-    )
-    return result
-
-
-def _add_index_check(builder: Builder, size: int) -> int:
-    if not builder.index_checks:
-        zeros = np.zeros(builder.bad_index.elements, np.int64)
-        copy(builder, *(dense_tensor(x, Spec.of(zeros), (0,)) for x in (small_constant(zeros), builder.bad_index)))
-    builder.index_checks.append(IndexCheck(builder.node.layers[0], size))
-    return len(builder.index_checks)
 
 
 def resample(builder: Builder, primitive: p.Resample, inputs: list[Tensor], y: Output) -> Tensor:

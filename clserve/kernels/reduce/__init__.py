@@ -1,15 +1,16 @@
-"""Reductions along any axes."""
+"""Reductions along any axes, and running sums."""
 
 import itertools
 import math
 
-from clserve.graph.primitives import ArgReduce, Reduce
+from clserve.graph.primitives import ArgReduce, CumSum, Reduce
 from clserve.kernels.builder import Builder, Output
 from clserve.kernels.convert import convert
 from clserve.kernels.defines import storage, value_type
 from clserve.kernels.launch import divisor
+from clserve.kernels.lines import lines_of
 from clserve.kernels.pooling import pool_globally
-from clserve.kernels.tensor import Tensor, around, dense_tensor
+from clserve.kernels.tensor import Tensor, around, dense_tensor, row_major
 from clserve.ops.spec import FLOAT32, Spec, is_narrow_float
 
 
@@ -38,5 +39,19 @@ def arg_reduce(builder: Builder, primitive: ArgReduce, inputs: list[Tensor], y: 
         1,
         *(convert(builder, x, x.order).memory, result.memory),
         *(x.shape[axis], divisor(around(x.shape, x.order, axis, axis)[1]), primitive.last),
+    )
+    return result
+
+
+def cumulative_sum(builder: Builder, primitive: CumSum, inputs: list[Tensor], y: Output) -> Tensor:
+    (x,), (axis,) = inputs, primitive.axes
+    result = y.unrounded().allocate(row_major(len(x.shape)))
+    builder.launch_grid(
+        "reduce/cumulative_sum.cl",
+        storage(x.dtype, result.dtype, 1, value_type(x.dtype)),
+        y.spec.size // x.shape[axis],
+        1,
+        *(*lines_of(builder, x, axis), result.memory),
+        *(x.shape[axis], primitive.exclusive, divisor(math.prod(x.shape[axis + 1 :]))),
     )
     return result

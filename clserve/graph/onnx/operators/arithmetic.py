@@ -81,6 +81,14 @@ def is_nan(t: Tracer, node: OnnxNode, x: Value) -> Value:
     return t.apply("unequal", x, x, dtype=BOOL)
 
 
+@operator("IsInf")
+def is_infinite(t: Tracer, node: OnnxNode, x: Value) -> Value:
+    positive, negative = node.get("detect_positive", 1), node.get("detect_negative", 1)
+    if positive and negative:
+        return t.apply("equal", t.apply("abs", x), math.inf, dtype=BOOL)
+    return t.apply("equal", x, math.inf if positive else -math.inf if negative else math.nan, dtype=BOOL)
+
+
 @operator("Where")
 def where(t: Tracer, node: OnnxNode, condition: Value, a: Value, b: Value) -> Value:
     return t.apply("choose", condition, a, b, dtype=a.dtype)

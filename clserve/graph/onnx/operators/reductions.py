@@ -1,4 +1,4 @@
-"""Reductions, ArgMax and Softmax."""
+"""Reductions, ArgMax, CumSum and Softmax."""
 
 import math
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from clserve.graph.graph import Value, constant
 from clserve.graph.onnx.dtypes import float_for
-from clserve.graph.onnx.node import OnnxNode, operator
-from clserve.graph.primitives import Softmax
+from clserve.graph.onnx.node import OnnxNode, known, operator
+from clserve.graph.primitives import CumSum, Softmax
 from clserve.graph.tracer import Tracer, axis_of, resized
 from clserve.ops.spec import is_float
 
@@ -69,6 +69,16 @@ def _kept(t: Tracer, node: OnnxNode, y: Value, axes: list[int]) -> Value:
     return (
         y if node.get("keepdims", 1) else t.reshape(y, [size for axis, size in enumerate(y.shape) if axis not in axes])
     )
+
+
+@operator("CumSum", static=(1,))
+def cumulative_sum(t: Tracer, node: OnnxNode, x: Value, along: Value) -> Value:
+    axis = axis_of(x, known(along).item())
+
+    def in_order(lines: Value) -> Value:
+        return t.slice(lines, axis, range(x.shape[axis])[::-1]) if node.get("reverse") else lines
+
+    return in_order(t.emit(CumSum((axis,), exclusive=bool(node.get("exclusive"))), [in_order(x)], x.shape))
 
 
 @operator("Softmax", "LogSoftmax", float32_only=True)

@@ -118,11 +118,6 @@ def slice_axes(t: Tracer, node: OnnxNode, x: Value, *operands: Value | None) -> 
     return x
 
 
-@operator("Gather", moves_only=True)
-def gather(t: Tracer, node: OnnxNode, x: Value, indices: Value) -> Value:
-    return t.gather(x, indices, axis_of(x, node.get("axis", 0)), checked=True)
-
-
 @operator("DepthToSpace", moves_only=True)
 def depth_to_space(t: Tracer, node: OnnxNode, x: Value) -> Value:
     (rows, channels, height, width), block = x.shape, node.get("blocksize")
