@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, InstanceOf, PlainValidator, field_validator, model_validator
 
 from clserve.errors import SpecError
+from clserve.graph.target import Precision
 from clserve.jobs.storage import is_uri
-from clserve.kernels.target import Precision
 from clserve.ops import Normalize, Op
 from clserve.ops.frozen import Frozen
 from clserve.ops.spec import Layout

@@ -8,9 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from clserve.errors import InputError
-from clserve.ops.batches import Batch as Batch
-from clserve.ops.batches import Specs, as_batch, check_batch
-from clserve.ops.batches import each as each
+from clserve.ops.batches import Batch, Specs, as_batch, check_batch
 from clserve.ops.frozen import Frozen
 from clserve.ops.spec import Layout, as_nchw, from_nchw
 

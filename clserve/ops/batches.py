@@ -9,8 +9,7 @@ import numpy as np
 from clserve.errors import InputError
 from clserve.ops.fields import to_numpy
 from clserve.ops.limits import MAX_RANK
-from clserve.ops.spec import FLOAT32, Spec
-from clserve.ops.spec import Layout as Layout
+from clserve.ops.spec import FLOAT32, Layout, Spec
 
 Specs = Spec | dict[str, Spec]
 Batch = np.ndarray | dict[str, np.ndarray]

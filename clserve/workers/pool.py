@@ -10,9 +10,10 @@ from typing import Any, Literal, Self
 from clserve.cluster.environment import importing_ray
 from clserve.cluster.sharing import check_platform
 from clserve.errors import BatchError
-from clserve.kernels.target import Precision
+from clserve.graph.target import Precision
 from clserve.ops.base import Op, require_op
-from clserve.ops.batches import Layout, check_layout
+from clserve.ops.batches import check_layout
+from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device
 from clserve.workers.settings import Seconds, Settings, check_batches, check_on_error, validate
 from clserve.workers.transport.messages import Worker

@@ -9,9 +9,10 @@ import numpy as np
 
 from clserve.cluster.ray_internals import in_worker
 from clserve.errors import InputError
-from clserve.kernels.target import Precision, check_precision
+from clserve.graph.target import Precision, check_precision
 from clserve.ops.base import Op
-from clserve.ops.batches import Layout, check_layout
+from clserve.ops.batches import check_layout
+from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device
 from clserve.runtime.session import Session
 from clserve.specs.files import load

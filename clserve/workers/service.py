@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any
 
 from clserve import cluster
-from clserve.cluster.survey import local_store_bytes, probe_nodes
+from clserve.cluster.nodes import local_store_bytes, probe_nodes
 from clserve.errors import ClusterError, DeviceError, Error
 from clserve.ops.base import Op
-from clserve.ops.batches import Layout
+from clserve.ops.spec import Layout
 from clserve.runtime.devices import is_index
 from clserve.workers.actors.placement import Placement, plan_autoscaling, plan_placements
 from clserve.workers.metrics import Metrics

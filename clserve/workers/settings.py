@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, Strict, TypeAdapter, ValidationError
 
 from clserve.errors import InputError
-from clserve.kernels.target import Precision
+from clserve.graph.target import Precision
 
 # Per worker. On a CPU, one batch computes while the next arrives. A GPU needs more, since it can finish a batch
 # faster than the next one uploads, and in about the time of one round trip through Ray.

@@ -15,7 +15,6 @@ from clserve.runtime.device.capacity import Capacity
 from tests.graph.random_graphs import RandomGraph
 from tests.support.guarded import FP32_LIMIT, LAYOUTS, assert_matches, guarded_session, in_layout
 
-pytestmark = pytest.mark.full
 SEEDS = range(*map(int, os.environ.get("CLSERVE_TEST_SEEDS", "0:64").split(":")))
 
 

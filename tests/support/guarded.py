@@ -3,13 +3,14 @@
 import functools
 import os
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
 import clserve
-from clserve.runtime.device.opencl import cl
+from clserve.runtime.device.opencl import cl, open_context
 from clserve.runtime.memory.buffers import Allocation
 from clserve.runtime.memory.transfers import StagedStream
 
@@ -37,6 +38,7 @@ FAMILIES = [
         for precision in ("tf32", "fp16")
     ),
 ]
+_shared_context = functools.cache(open_context)  # NVIDIA's driver allows about 100 for all processes together
 _GUARD_BYTES = 4096
 _POISON = 0xFF  # NaN as any float
 
@@ -51,9 +53,14 @@ def session(precision="fp32"):
     return clserve.Session(DEVICE, precision)
 
 
-@functools.cache
 def guarded_session(style="native", family=None, precision="fp32"):
-    return GuardedSession(style, family, precision)
+    return _guarded_session(style, family, precision)
+
+
+@functools.cache
+def _guarded_session(*arguments):
+    with mock.patch("clserve.runtime.engine.open_context", _shared_context):
+        return GuardedSession(*arguments)
 
 
 class GuardedSession:

@@ -9,7 +9,7 @@ from unittest import mock
 
 import ray
 
-from clserve.cluster.survey import ClusterNode
+from clserve.cluster.nodes import ClusterNode
 from clserve.runtime.devices import Device
 from clserve.workers import service
 from clserve.workers.actors import actor_pool, engine_actor, handle

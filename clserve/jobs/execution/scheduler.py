@@ -14,8 +14,8 @@ from ray import cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from clserve.cluster.connection import Connection
+from clserve.cluster.nodes import live_nodes, local_store_bytes
 from clserve.cluster.ray_internals import object_location
-from clserve.cluster.survey import live_nodes, local_store_bytes
 from clserve.jobs.execution import tasks
 from clserve.jobs.execution.task_monitor import TaskMonitor
 from clserve.jobs.output.writer import PartWriter, WriteTask

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from clserve.errors import DeviceError
-from clserve.kernels.target import Precision
-from clserve.ops.base import Op, each
-from clserve.ops.batches import Batch, as_batch, row_count
+from clserve.graph.target import Precision
+from clserve.ops.base import Op
+from clserve.ops.batches import Batch, as_batch, each, row_count
 from clserve.workers.actors.device_claim import claim_device
 from clserve.workers.actors.placement import Placement
 from clserve.workers.actors.watchdog import ProgressRecorder, Watchdog

@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from clserve.cluster.gpu_masks import unmasked_options
 from clserve.cluster.ray_internals import soft_affinity
-from clserve.kernels.target import Precision
+from clserve.graph.target import Precision
 from clserve.workers.actors.engine_actor import EngineActor
 from clserve.workers.actors.hang_detector import HangDetector
 from clserve.workers.actors.placement import Placement

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from clserve.cluster.survey import ClusterNode
+from clserve.cluster.nodes import ClusterNode
 from clserve.errors import DeviceError, InputError
 from clserve.runtime.devices import Device, is_index, matching_devices
 

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from clserve.cluster.connection import Connection
-from clserve.cluster.survey import ClusterNode, DeviceProbe, live_nodes
+from clserve.cluster.nodes import ClusterNode, DeviceProbe, live_nodes
 from clserve.errors import DeviceError
 from clserve.workers.actors.placement import Placement
 

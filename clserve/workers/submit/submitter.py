@@ -13,8 +13,9 @@ from clserve.cluster import ray_internals
 from clserve.cluster.connection import Connection
 from clserve.errors import ClusterError, Error, InputError
 from clserve.ops.base import Op
-from clserve.ops.batches import Batch, Layout, as_batch, row_count
+from clserve.ops.batches import Batch, as_batch, row_count
 from clserve.ops.interface import nbytes_of
+from clserve.ops.spec import Layout
 from clserve.workers.scheduling import dynamic_batching
 from clserve.workers.submit.pending import PendingBatch
 from clserve.workers.transport import arrays

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from clserve.graph.graph import identity
-from clserve.ops.base import Op, each
-from clserve.ops.batches import Batch, Layout, check_batch, describe, may_split_rows, row_count
+from clserve.ops.base import Op
+from clserve.ops.batches import Batch, check_batch, describe, each, may_split_rows, row_count
+from clserve.ops.spec import Layout
 
 
 class BatchInfo(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from clserve.errors import Error
-from clserve.ops.batches import Layout
+from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device
 
 FailureReason = Literal["died", "timeout", "device"]

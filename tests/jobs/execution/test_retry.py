@@ -55,7 +55,7 @@ def test_a_token_id_past_the_end_of_an_embedding_table_fails_only_its_row(run, t
 
 def too_large_for_the_device():
     class Tiny(Capacity):
-        def excess(self, recipe):
+        def excess(self, launch_list):
             return "a tensor takes too much"
 
     Tiny(0, 0).rows_at_once(1, lambda: True, lambda rows: None)

@@ -1,7 +1,7 @@
 import pytest
 
 from clserve import DeviceError, InputError
-from clserve.cluster.survey import ClusterNode
+from clserve.cluster.nodes import ClusterNode
 from clserve.runtime.devices import Device, matching_devices
 from clserve.workers.actors.device_claim import choose_device
 from clserve.workers.actors.placement import Placement, plan_autoscaling, plan_placements
