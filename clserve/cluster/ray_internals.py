@@ -5,6 +5,7 @@ loopback, or results correct, is required: its absence is an error that names th
 """
 
 import contextlib
+import functools
 import inspect
 import pkgutil
 import secrets
@@ -41,6 +42,9 @@ def _optional(name: str) -> Any:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
         return None
+
+
+_cached = functools.cache(_optional)  # for what each batch needs
 
 
 def _required(name: str) -> Any:
@@ -113,7 +117,7 @@ def reload_settings(*, keep_token: bool = False) -> None:
 
 def connection_identity() -> object:
     """An object that is different after each `ray.init`."""
-    return getattr(_optional(_WORKER), "node", None)
+    return getattr(_cached(_WORKER), "node", None)
 
 
 def free_gpus() -> dict[str, float] | None:
@@ -125,8 +129,9 @@ def free_gpus() -> dict[str, float] | None:
 
 def is_foreign(ref: object) -> bool:
     """Whether a reference is known to come from another Ray."""
+    core_worker = getattr(_cached(_WORKER), "core_worker", None)
     try:
-        if owner_of := _optional(f"{_WORKER}.core_worker.get_owner_address"):
+        if owner_of := getattr(core_worker, "get_owner_address", None):
             owner_of(ref)
     except ValueError:
         return True
@@ -135,7 +140,7 @@ def is_foreign(ref: object) -> bool:
 
 def object_location(ref: object) -> dict[str, Any]:
     """`object_size` and `node_ids`, as far as this process knows them."""
-    locate = _optional("ray.experimental:get_local_object_locations")
+    locate = getattr(_cached("ray.experimental"), "get_local_object_locations", None)
     return dict(locate([ref]).get(ref, {})) if locate else {}
 
 
