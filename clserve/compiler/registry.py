@@ -22,6 +22,7 @@ LOWERINGS: dict[type[Primitive], Callable[..., Tensor | list[Tensor]]] = {
     p.Expand: move.expand,
     p.Gather: indexing.gather,
     p.GatherElements: indexing.gather_elements,
+    p.GridSample: move.grid_sample,
     p.LayerNorm: norm.normalize_rows,
     p.MatMul: gemm.matmul,
     p.PadOrCrop: pad.pad,

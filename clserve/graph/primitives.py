@@ -1,7 +1,7 @@
 """What a node can be. Every layer and ONNX operator is traced into these, and each has a kernel or is a view.
 
-Shapes are in a node's values, not here. All inputs have the rank of the output, except `Reshape`'s and a
-`Gather`'s indices.
+Shapes are in a node's values, not here. All inputs have the rank of the output, except `Reshape`'s, a
+`Gather`'s indices and a `GridSample`'s points.
 """
 
 from collections.abc import Hashable, Sequence
@@ -157,6 +157,24 @@ class Resample(Primitive):
     """Along one axis, or two adjacent ones."""
 
     taps: tuple[Taps, ...]
+
+
+GridPadding = Literal["zeros", "border", "reflection"]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GridSample(Primitive):
+    """Samples images along `axes`, their last, at the points that the second input lists along its own last axis.
+
+    That input has a size of 1 where the channels are, and then the output's sizes. Both broadcast along other axes.
+    """
+
+    taps: int  # pixels that are blended along each axis
+    padding: GridPadding
+    align_corners: bool
+
+    def output_axis(self, position: int, axis: int) -> int | None:
+        return (None if axis > self.axes[-1] else axis) if position else super().output_axis(position, axis)
 
 
 @dataclass(frozen=True, eq=False)

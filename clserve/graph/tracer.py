@@ -16,7 +16,7 @@ from clserve.ops.pooling import Pooling, WindowPooling
 from clserve.ops.spec import Spec, is_float, is_narrow_float
 
 Operand = Value | float
-INT64 = np.dtype(np.int64)
+BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 
 
 class Tracer:

@@ -48,6 +48,7 @@ def layers():
     yield clserve.load(integers_through_doubles()), (2, 3, 2, 3), "i4"
     yield clserve.load(slices_and_epilogue_operands()), (2, 8, 3, 5), "f4"
     yield clserve.load(every_kind_of_operator()), (2, 4, 3, 5), "f4"
+    yield clserve.load(indices_from_the_batch()), (2, 3, 2, 41), "f4"
 
 
 def every_kind_of_operator():
@@ -59,6 +60,14 @@ def every_kind_of_operator():
     numbers = {"last": [-1], "first": [0], "back": [-1], "places": [5, 0, 2, 2], "lines": [0, 10, -1], "one": 1.0}
     signature = "(float[N,4,H,W] x) => (float[] y, int64[] i)"
     return parse(f"{signature} {{{body}}}", w=(5, 4, 1, 1), u=(5, 4, 1, 1), scales=np.float32([1, 1, 2, 2]), **numbers)
+
+
+def indices_from_the_batch():
+    body = """v, i = TopK(x, k) c = CumSum<reverse=1>(x, last) g = GatherElements<axis=3>(c, i)
+              s = ScatterElements<axis=3, reduction="add">(x, i, g) p = Slice(v, first, two, last)
+              y = GridSample<mode="bilinear", padding_mode="reflection">(s, p) z = GridSample<mode="bicubic">(x, p)"""
+    numbers = {"k": [35], "last": [-1], "first": [0], "two": [2]}
+    return parse(f"(float[N,3,H,W] x) => (float[] y, float[] z, int64[] i) {{{body}}}", **numbers)
 
 
 def slices_and_epilogue_operands():

@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 from onnx import checker, defs
 
 from clserve.errors import InputError
+from clserve.graph.graph import Value
 from clserve.graph.onnx.node import OPERATORS, OnnxNode
 
 _NEVER_READ = "doc_string", "metadata_props", "producer_name", "producer_version", "value_info"
@@ -40,9 +41,12 @@ def check_nodes(nodes: Sequence[OnnxNode], given: set[str], outputs: Sequence[st
 def _fault_of(node: OnnxNode, ir_version: int) -> str | None:
     if node.version is None:  # ONNX Runtime's own, of which the onnx package knows nothing
         _, _, *taken = inspect.signature(OPERATORS[node.kind].trace).parameters.values()
-        required = sum(parameter.default is parameter.empty for parameter in taken)
-        fits = required <= len(node.inputs) <= len(taken) and all(node.inputs[:required])
-        return None if fits else f"it takes {required} to {len(taken)} inputs"
+        least = sum(parameter.default is parameter.empty for parameter in taken)
+        has_required = all(
+            name or parameter.annotation is not Value for name, parameter in zip(node.inputs, taken, strict=False)
+        )
+        fits = least <= len(node.inputs) <= len(taken) and has_required
+        return None if fits else f"it takes {least} to {len(taken)} inputs"
     if node.kind in ("If", "Upsample") or node.opset > defs.onnx_opset_version():
         return None
     context = checker.C.CheckerContext()

@@ -16,6 +16,7 @@ from clserve.ops.spec import FLOAT16, Spec, is_narrow_float
 _RANKS = 1, 3, 5, 12  # few, so that programs are shared
 _VECTORS_PER_RUN = 512
 _SHORTEST_VECTOR_LINE = 3
+_FAST_GROWING = "exp", "expm1", "sinh", "cosh", "power"
 
 
 def elementwise(builder: Builder, primitive: Elementwise, inputs: list[Tensor], y: Output) -> Tensor:
@@ -35,7 +36,7 @@ def _may_overflow_half(expression: Expression, inputs: list[Tensor]) -> bool:
         inputs[step.arguments[0]] if step.function == OPERAND else index for index, step in enumerate(expression)
     ]
     return any(
-        function in ("exp", "power") or (function == "multiply" and sources[arguments[0]] == sources[arguments[1]])
+        function in _FAST_GROWING or (function == "multiply" and sources[arguments[0]] == sources[arguments[1]])
         for function, arguments, _ in expression
     )
 

@@ -27,6 +27,8 @@
 #define op_remainder(a, b) ((b) == 0 || IS_MINUS_ONE(b) ? 0 : (a) % (b))
 #define op_invert(v) (~(v))
 #define op_bitwise_and(a, b) ((a) & (b))
+#define op_bitwise_or(a, b) ((a) | (b))
+#define op_bitwise_xor(a, b) ((a) ^ (b))
 
 FUNCTION long op_whole_power(long base, long exponent) {
     if (exponent < 0 && base != 1 && base != -1) return 0;
@@ -41,8 +43,19 @@ FUNCTION long op_whole_power(long base, long exponent) {
 #define op_round rint
 #define op_sqrt sqrt
 #define op_log log
+#define op_log1p log1p
+#define op_expm1 expm1
 #define op_sin sin
 #define op_cos cos
+#define op_tan tan
+#define op_asin asin
+#define op_acos acos
+#define op_atan atan
+#define op_sinh sinh
+#define op_cosh cosh
+#define op_asinh asinh
+#define op_acosh acosh
+#define op_atanh atanh
 #define op_power pow
 #define op_fmod fmod
 

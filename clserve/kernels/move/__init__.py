@@ -1,5 +1,8 @@
 """Moving elements: views, concatenation and resampling."""
 
+import math
+from typing import get_args
+
 import numpy as np
 
 from clserve.graph import primitives as p
@@ -9,6 +12,7 @@ from clserve.kernels.defines import storage
 from clserve.kernels.elementwise import copy
 from clserve.kernels.launch import Constant, divisor, small_constant
 from clserve.kernels.tensor import Tensor, around, row_major
+from clserve.ops.spec import FLOAT32
 
 _ONE_TAP = p.Taps(np.zeros((1, 1)), np.ones((1, 1)))
 
@@ -69,3 +73,23 @@ def resample(builder: Builder, primitive: p.Resample, inputs: list[Tensor], y: O
 
 def _table(taps: p.Taps) -> Constant:
     return small_constant(np.stack([taps.indices.astype(np.int32), taps.weights.astype(np.float32).view(np.int32)], -1))
+
+
+def grid_sample(builder: Builder, primitive: p.GridSample, inputs: list[Tensor], y: Output) -> Tensor:
+    (x, points), shape, channel_axis = inputs, y.spec.shape, primitive.axes[0] - 1
+    images, channels = shape[:channel_axis], shape[channel_axis]
+    order = *range(channel_axis), *primitive.axes, channel_axis
+    x = convert(builder, x.expanded((*images, *x.shape[channel_axis:])), order)
+    points = points.expanded((*images, *points.shape[channel_axis:]))
+    result, width = y.allocate(order), builder.target.width_for(channels, x.dtype)
+    sizes = tuple(x.shape[axis] for axis in reversed(primitive.axes))
+    padding = get_args(p.GridPadding).index(primitive.padding)
+    builder.launch_grid(
+        "move/grid_sample.cl",
+        storage(x.dtype, result.dtype, width) | {"AXES": len(sizes), "TAPS": primitive.taps},
+        y.spec.size // channels,
+        channels // width,
+        *(x.memory, convert(builder, points, row_major(len(points.shape)), FLOAT32).memory, result.memory),
+        (sizes, padding, primitive.align_corners, divisor(math.prod(shape[channel_axis + 1 :]))),
+    )
+    return result

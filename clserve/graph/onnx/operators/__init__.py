@@ -3,10 +3,13 @@
 from clserve.graph.onnx.node import OPERATORS
 from clserve.graph.onnx.operators import (
     arithmetic,
+    attention,
     casts,
     convolutions,
     einsum,
     fused,
+    fused_attention,
+    grid_sample,
     indexing,
     matrices,
     normalization,
@@ -19,10 +22,13 @@ from clserve.graph.onnx.operators import (
 __all__ = [
     "OPERATORS",
     "arithmetic",
+    "attention",
     "casts",
     "convolutions",
     "einsum",
     "fused",
+    "fused_attention",
+    "grid_sample",
     "indexing",
     "matrices",
     "normalization",

@@ -9,28 +9,13 @@ from clserve.errors import InputError
 from clserve.graph.graph import Value, constant
 from clserve.graph.onnx.dtypes import float_for
 from clserve.graph.onnx.node import OnnxNode, known, operator
-from clserve.graph.tracer import Tracer
+from clserve.graph.tracer import BOOL, Tracer
 from clserve.ops.spec import FLOAT32, FLOAT64, is_float
 
-BOOL = np.dtype(bool)
 TRAINING_DROPOUT = "dropout is in training mode; call model.eval() before you export the model"
-_AS_NAMED = [
-    "Abs",
-    "Ceil",
-    "Cos",
-    "Erf",
-    "Exp",
-    "Floor",
-    "Log",
-    "Round",
-    "Sigmoid",
-    "Sign",
-    "Sin",
-    "Softplus",
-    "Sqrt",
-    "Tanh",
-    "HardSwish",
-]
+_TRIGONOMETRIC = "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"
+_EXPONENTIAL = "Exp", "Expm1", "Log", "Log1p", "Sigmoid", "Softplus"
+_AS_NAMED = *_TRIGONOMETRIC, *_EXPONENTIAL, "Abs", "Ceil", "Erf", "Floor", "HardSwish", "Round", "Sign", "Sqrt"
 _FUNCTIONS = {kind: kind.lower() for kind in _AS_NAMED} | {
     "Add": "add",
     "Sub": "subtract",
@@ -40,6 +25,10 @@ _FUNCTIONS = {kind: kind.lower() for kind in _AS_NAMED} | {
     "And": "minimum",
     "Or": "maximum",
     "Xor": "unequal",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "BitwiseNot": "invert",
 }
 _COMPARISONS = {"Equal": "equal", "Less": "less", "LessOrEqual": "at_most"}
 _MIRRORED = {"Greater": "less", "GreaterOrEqual": "at_most"}
@@ -55,6 +44,8 @@ _PARAMETRIC = {
 def function(t: Tracer, node: OnnxNode, *operands: Value) -> Value:
     if node.kind in ("Erf", "Ceil", "Floor", "Round") and not is_float(operands[0].dtype):
         raise InputError(f"expected floats, got {operands[0].dtype}")
+    if node.kind.startswith("Bitwise") and operands[0].dtype.kind not in "iu":
+        raise InputError(f"expected integers, got {operands[0].dtype}")
     return t.apply(_FUNCTIONS[node.kind], *operands)
 
 

@@ -1,10 +1,13 @@
 """The operators that ONNX Runtime's optimiser writes in place of several standard ones."""
 
+import numpy as np
 from onnx import helper
 
-from clserve.graph.graph import Value
+from clserve.errors import InputError
+from clserve.graph.graph import Value, constant
 from clserve.graph.onnx.node import OPERATORS, OnnxNode, operator
 from clserve.graph.onnx.operators.convolutions import convolve
+from clserve.graph.onnx.operators.coordinates import simplified
 from clserve.graph.onnx.operators.matrices import gemm, matmul, scaled
 from clserve.graph.onnx.operators.normalization import layer_norm, rms_norm
 from clserve.graph.onnx.operators.windows import refuse_past_3d
@@ -95,3 +98,46 @@ def skip_layer_norm(
     total = t.apply("add", t.apply("add", x, bias) if bias else x, skip)
     plain = _standard(node, "LayerNormalization", epsilon=node.get("epsilon", 1e-12))
     return [*layer_norm(t, plain, total, scale, shift), total]
+
+
+@operator("com.microsoft.SkipSimplifiedLayerNormalization", refuse=_refuse_statistics, float32_only=True)
+def skip_rms_norm(
+    t: Tracer, node: OnnxNode, x: Value, skip: Value, scale: Value, bias: Value | None = None
+) -> list[Value]:
+    total = t.apply("add", t.apply("add", x, bias) if bias else x, skip)
+    y = rms_norm(t, _standard(node, "RMSNormalization", epsilon=node.get("epsilon", 1e-12)), total, scale)
+    return [y, y, y, total]  # the second and third, its statistics, are refused
+
+
+@operator("com.microsoft.EmbedLayerNormalization", float32_only=True)
+def embed_layer_norm(
+    t: Tracer,
+    node: OnnxNode,
+    ids: Value,
+    segments: Value | None,
+    word_table: Value,
+    position_table: Value,
+    segment_table: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Value | None = None,
+    positions: Value | None = None,
+) -> list[Value]:
+    """The outputs are the normalised sum of the embeddings, the number of tokens in each row, and the sum itself."""
+    if ids.rank != 2 or (segments is None) != (segment_table is None):
+        raise InputError("expected token ids of 2 axes, and segment ids only together with their embeddings")
+
+    def embedded(table: Value, indices: Value) -> Value:
+        return t.gather(table, simplified(t, indices), 0, checked=True)
+
+    positions = positions or constant(np.arange(ids.shape[1]))
+    total = t.apply("add", t.gather(word_table, ids, 0, checked=True), embedded(position_table, positions))
+    if segments and segment_table:
+        total = t.apply("add", total, embedded(segment_table, segments))
+    plain = _standard(node, "LayerNormalization", epsilon=node.get("epsilon", 1e-12))
+    is_token = t.apply("equal", mask, 1) if mask else t.expand(constant(0, np.int32), ids.shape)
+    return [
+        layer_norm(t, plain, total, scale, shift)[0],
+        t.reshape(t.reduce("sum", is_token, [1]), ids.shape[:1]),
+        total,
+    ]

@@ -9,10 +9,9 @@ from clserve.graph import primitives as p
 from clserve.graph.graph import Value, constant
 from clserve.graph.onnx.node import OnnxNode, known, operator
 from clserve.graph.onnx.operators.coordinates import coordinates_of, counting, flat_index, long_axes, simplified
-from clserve.graph.tracer import INT64, Tracer, axis_of, check_indices, resized, without_repeats
+from clserve.graph.tracer import BOOL, INT64, Tracer, axis_of, check_indices, resized, without_repeats
 from clserve.ops.spec import Spec, is_plain
 
-BOOL = np.dtype(bool)
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum", "mean": "mean"}
 _BOOL_REDUCTIONS = {"add": "maximum", "multiply": "minimum"}
 
