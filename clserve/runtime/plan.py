@@ -1,9 +1,11 @@
 """A launch list made ready for one device: compiled, with its weights uploaded and its fixed arguments set."""
 
+import functools
+import importlib
 import linecache
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +47,7 @@ class Plan:
         self._slots = {tensor: slot for slot, tensor in enumerate(external)}
         self._slots |= {tensor: len(external) + slot for tensor, slot in launch_list.scratch.slots.items()}
 
+        _reuse_invokers()
         built: dict[Program, cl.Program] = {}
         self._steps: list[_BoundLaunch] = []
         with programs.building(dict.fromkeys(self.programs)) as get:
@@ -105,6 +108,28 @@ class Plan:
                 kernel.set_arg(position, buffers[slot])
             events.append(cl.enqueue_nd_range_kernel(queue, kernel, global_size, local_size))
         return events
+
+
+@functools.cache
+def _reuse_invokers() -> None:
+    """pyopencl generates and compiles Python for each new `cl.Kernel`, which would be a third of the cost of a plan.
+
+    That code holds no state, and is the same for all kernels of one name and number of arguments.
+    """
+    invoker: Any = importlib.import_module("pyopencl.invoker")
+    generate: Any = getattr(invoker, "generate_enqueue_and_set_args", None)
+    generated: dict[object, object] = {}
+
+    def cached(*arguments: object, **options: object) -> object:
+        key, types = arguments[:3], arguments[3:4]
+        if types != (None,):  # other code in this process has declared the types of a kernel's arguments
+            return generate(*arguments, **options)
+        if key not in generated:
+            generated[key] = generate(*arguments, **options)
+        return generated[key]
+
+    if generate:  # it is not a public function, so a release may drop it
+        invoker.generate_enqueue_and_set_args = cached
 
 
 def _forget_generated_sources() -> None:

@@ -1,7 +1,6 @@
 """Plans for each op and input shape, in bounded caches."""
 
 import functools
-import gc
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -66,7 +65,6 @@ class Planner:
         self._memory = memory
         self._plans: LRUCache[object, SlicedPlan] = LRUCache(_PLANS_KEPT)
         self._lock = threading.Lock()
-        self._made = 0
 
     def cached(self, op: Op, batch: Batch, layout: Layout) -> SlicedPlan | None:
         key = self._key(op, batch, layout)
@@ -84,9 +82,6 @@ class Planner:
             self._plans[key] = sliced
             while self._memory.constant_bytes > limit and len(self._plans) > 1:
                 self._plans.popitem()
-        self._made += 1
-        if self._made % _PLANS_KEPT == 0:
-            gc.collect()  # each dropped pyopencl kernel leaves a reference cycle in the oldest generation
         return sliced
 
     def bind(self, launch_list: LaunchList, sources: Counter[ProgramSource]) -> Plan:

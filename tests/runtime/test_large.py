@@ -4,6 +4,7 @@ import gc
 import linecache
 import os
 import weakref
+from unittest import mock
 
 import numpy as np
 import pydantic
@@ -93,15 +94,22 @@ def test_new_plans_leave_no_generated_source_behind():
     assert not [name for name in linecache.cache if "pyopencl invoker" in name]
 
 
+def test_kernels_of_one_name_share_the_code_that_pyopencl_generates():
+    session().run(ops.Conv(weight=WEIGHT), X)
+    with mock.patch("pyopencl.invoker._generate_enqueue_and_set_args_module") as generate:
+        session().run(ops.Conv(weight=WEIGHT * 3), X)
+    generate.assert_not_called()
+
+
 def test_a_model_over_the_weight_budget_keeps_a_plan_for_each_shape():
     own, op, other = Session(DEVICE), ops.Conv(weight=WEIGHT), ops.Conv(weight=-WEIGHT)
     planner = own._engine._planner
     planner._weight_bytes = 100
     own.run(other, X)  # on a GPU, the first call also plans a check of the tensor cores
-    before = planner._made
-    for rows in [11, 5] * 3:
-        own.run(op, X[:rows])
-    assert planner._made == before + 2
+    with mock.patch.object(planner, "_make", wraps=planner._make) as make:
+        for rows in [11, 5] * 3:
+            own.run(op, X[:rows])
+    assert make.call_count == 2
     one_model = own._engine._memory.constant_bytes
     own.run(other, X)
     assert own._engine._memory.constant_bytes <= one_model
