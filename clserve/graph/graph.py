@@ -1,4 +1,4 @@
-"""The form in which the passes and the planner see every op: primitives over values of known shape."""
+"""The intermediate representation of every op: primitives over values of known shape."""
 
 import hashlib
 from collections import Counter
@@ -37,9 +37,17 @@ class Value:
         """What identifies a constant's data. It is hashed once."""
         if self._key is None:
             assert self.data is not None
-            content = np.ascontiguousarray(self.data).reshape(-1).view(np.uint8)
-            self._key = self.data.dtype.name, self.shape, hashlib.sha256(content.data).digest()
+            distinct = unbroadcast(self.data)
+            content = np.ascontiguousarray(distinct).reshape(-1).view(np.uint8)
+            self._key = distinct.dtype, self.shape, distinct.shape, hashlib.sha256(content.data).digest()
         return self._key
+
+
+def unbroadcast(array: np.ndarray) -> np.ndarray:
+    """The view that `array` was broadcast from, with the same rank. Any other array is returned as it is."""
+    if array.size < 2 or 0 not in array.strides:
+        return array
+    return array[tuple(slice(None if stride else 1) for stride in array.strides)]
 
 
 def constant(data: object, dtype: np.dtype | type | None = None, key: Hashable = None) -> Value:
@@ -61,6 +69,7 @@ def values_of(given: Given) -> Values:
 
 
 def identity(given: Given) -> Hashable:
+    """What a plan depends on: each input's shape and dtype, and each parameter's data."""
     return tuple(x.spec if x.data is None else x.key for x in each(values_of(given)))
 
 
@@ -105,10 +114,19 @@ class Graph(NamedTuple):
         specs = [y.spec for y in self.outputs]
         return dict(zip(self.output_names, specs, strict=True)) if self.output_names else specs[0]
 
+    def without_unused_nodes(self) -> "Graph":
+        needed, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        return self._replace(nodes=tuple(reversed(kept)))
+
     def readers(self) -> Counter[Value]:
         """How many nodes read each value. Being an output counts as one more."""
         return Counter([*(value for node in self.nodes for value in set(node.inputs)), *self.outputs])
 
 
 def joined(*layers: Iterable[str]) -> tuple[str, ...]:
+    """The layers of several nodes, in order and without duplicates."""
     return tuple(dict.fromkeys(name for names in layers for name in names))

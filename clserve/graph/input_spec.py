@@ -35,7 +35,7 @@ class InputSpec(NamedTuple):
         return Spec((rows, *(size or side for size in (self.sizes or ())[1:])), self.computed_dtype)
 
     def accept(self, tracer: Tracer, x: Value) -> Value:
-        """`x` with the declared dtype. Its number of rows is not judged here."""
+        """`x` with the declared dtype. The number of rows is not checked here."""
         first = 0 if self.is_parameter else 1
         if self.sizes is not None and (
             len(self.sizes) != x.rank

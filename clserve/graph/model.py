@@ -20,7 +20,9 @@ from clserve.ops.fields import read_only
 from clserve.ops.spec import FLOAT64, Layout, Spec, as_nchw, from_nchw
 
 _SHAPES_KEPT = 256
-_PROBE_SIDES = 224, 256, 64  # sizes for free axes, to check that rows are independent
+# Sizes for the free axes, to check that rows are independent. The first that the model takes is used: images must
+# often be a multiple of 32, and text no longer than a table of positions.
+_PROBE_SIDES = 224, 256, 64, 16, 8
 _EXPORT_AGAIN = (
     "Export it again with a free batch axis: torch.onnx.export(..., dynamic_shapes=({0: 'batch'},)), "
     "or with dynamo=False, dynamic_axes={NAME: {0: 'batch'}}"

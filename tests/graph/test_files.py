@@ -114,11 +114,11 @@ def test_every_unsupported_node_is_named_at_load():
               unused = Atan(x)"""
     with pytest.raises(UnsupportedModel) as caught:
         clserve.load(parse(f"(float[N,4,H,W] x) => (float[] y) {{{body}}}"))
-    assert str(caught.value).splitlines()[1:] == [
-        "- the operator NonZero is not supported: NonZero 'a'",
-        "- the operator Det is not supported: Det 'b', Det 'c'",
-        "- the operator my.Thing is not supported: my.Thing 'd'",
-        "- a weight or a shape depends on a batch's data: Conv 'e'",
+    assert [line.partition(". ")[0] for line in str(caught.value).splitlines()[1:]] == [
+        "- the operator NonZero is not supported: NonZero 'a' (1 node)",
+        "- the operator Det is not supported: Det 'b', Det 'c' (2 nodes)",
+        "- the operator my.Thing is not supported: my.Thing 'd' (1 node)",
+        "- a weight or a shape depends on a batch's data: Conv 'e' (1 node)",
     ]
 
 

@@ -8,13 +8,14 @@ import math
 from collections.abc import Callable
 
 from clserve.graph import primitives as p
+from clserve.graph.batching.flat_gathers import unflatten_gathers
 from clserve.graph.graph import Graph, Node, Value
 
 _PROBES = 1009, 1013
 
 
 class _MixedError(Exception):
-    pass
+    """A node combines elements of different rows, or treats rows differently."""
 
 
 def keeps_rows_apart(trace: Callable[[int], Graph]) -> bool:
@@ -22,7 +23,7 @@ def keeps_rows_apart(trace: Callable[[int], Graph]) -> bool:
 
     An input whose size stays the same is shared by all rows.
     """
-    graphs = [trace(rows) for rows in _PROBES]
+    graphs = [unflatten_gathers(trace(rows)).without_unused_nodes() for rows in _PROBES]
     try:
         for graph, rows in zip(graphs, _PROBES, strict=True):
             _follow(graph, rows)
@@ -38,6 +39,7 @@ def keeps_rows_apart(trace: Callable[[int], Graph]) -> bool:
 
 
 def _constants(node: Node) -> list[object]:
+    """What a node computes with, apart from the batch."""
     held: list[object] = [x.key for x in node.inputs if x.data is not None]
     match node.primitive:
         case p.Slice(start=start, step=step):
@@ -52,6 +54,7 @@ def _constants(node: Node) -> list[object]:
 
 
 def _follow(graph: Graph, rows: int) -> None:
+    """Raises `_MixedError` unless the rows reach the first axis of every output, in order."""
     strides = {x: x.spec.size // rows for x in graph.inputs if x.shape[:1] == (rows,)}
     for node in graph.nodes:
         for y in node.outputs:
@@ -62,6 +65,7 @@ def _follow(graph: Graph, rows: int) -> None:
 
 
 def _output_stride(node: Node, y: Value, strides: dict[Value, int], rows: int) -> int | None:
+    """None if `y` is the same for all rows."""
     primitive = node.primitive
     if isinstance(primitive, p.Reshape):
         return strides.get(node.inputs[0])

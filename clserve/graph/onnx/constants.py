@@ -10,11 +10,13 @@ from onnx import ModelProto, NodeProto, helper, version_converter
 
 from clserve.errors import UnsupportedModel
 from clserve.graph.graph import Value, constant
+from clserve.graph.onnx import folding
 from clserve.graph.onnx.functions import every_node
 from clserve.graph.onnx.loader import as_proto
 from clserve.graph.onnx.node import FIRST_OPSET, OnnxNode, known, standard_opset
 from clserve.graph.onnx.operators import OPERATORS
 from clserve.graph.tracer import Tracer
+from clserve.ops.limits import MAX_RANK
 from clserve.ops.spec import FLOAT32, FLOAT64, Spec
 
 if TYPE_CHECKING:
@@ -61,6 +63,7 @@ SHAPE_ARITHMETIC = frozenset(
         "Where",
     ]
 )
+# Operators whose names start so are random, or work on other things than tensors.
 _NEVER = (
     "Random",
     "Bernoulli",
@@ -74,8 +77,16 @@ _NEVER = (
 )
 
 
-# The evaluator gets corners of these wrong, mostly in older opsets. A tracer works out the first kind on constants.
-_TRACED = "CastLike", "Flatten", "Identity", "If", "Pad", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"
+# These are traced as for a device, and their primitives run in NumPy. ONNX's reference evaluator is slower, copies
+# broadcast arrays, and gets some cases wrong, mostly in older opsets.
+_TRACED = frozenset(
+    [
+        *("Concat", "ConstantOfShape", "CumSum", "Expand", "Flatten", "Gather", "GatherND", "Identity", "If"),
+        *("Reshape", "Resize", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+    ]
+)
+_FOLDED_BY_TRACING = "CastLike", "Pad"  # given constants, their traces return constants
+# The reference evaluator is not trusted with operators whose names end so.
 _LEFT_TO_THE_DEVICE = (
     "Softmax",
     "Hardmax",
@@ -90,25 +101,75 @@ _LEFT_TO_THE_DEVICE = (
 # Before these opsets the operators meant something else, and the evaluator knows only what they mean now.
 _REDEFINED_IN = {"Scatter": 11, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13, "BatchNormalization": 14}
 _REDEFINED_IN |= {"RoiAlign": 16, "DequantizeLinear": 19, "QuantizeLinear": 19, "DFT": 20, "GridSample": 20}
-_TRUSTED_OPSET = 14  # for a whole model, whose views and pools the evaluator must do too
+_TRUSTED_OPSET = 14  # a whole model is converted to at least this, since its views and pools are evaluated too
 
 
 def can_evaluate(node: OnnxNode) -> bool:
     return node.version is not None and not node.kind.startswith(_NEVER) and not node.kind.endswith(_LEFT_TO_THE_DEVICE)
 
 
-def evaluate(node: OnnxNode, inputs: Sequence[Value | None]) -> list[Value]:
-    """A double keeps its precision here, although it is declared as the float32 that a device would get."""
+def may_fold(node: OnnxNode) -> bool:
+    """Whether `evaluate` is worth trying, for a node that could also run on the device."""
+    return node.kind in OPERATORS and (node.kind in _TRACED or can_evaluate(node))
+
+
+def evaluate(node: OnnxNode, inputs: Sequence[Value | None], optional: bool) -> list[Value] | None:
+    """The outputs as constants. If folding is `optional`, None means that the device should compute them."""
+    try:
+        with np.errstate(all="ignore"):
+            return _evaluate(node, inputs, optional)
+    except folding.TooLargeToFoldError:
+        return None
+
+
+def trace_operator(tracer: Tracer, node: OnnxNode, inputs: Sequence[Value | None]) -> Sequence[Value]:
+    results = OPERATORS[node.kind].trace(tracer, node, *inputs)
+    return [results] if isinstance(results, Value) else results
+
+
+def with_views(tracer: Tracer, node: OnnxNode, inputs: Sequence[Value | None]) -> list[Value | None]:
+    """The inputs, with each large broadcast constant as an Expand, unless the operator needs its data."""
+    static = OPERATORS[node.kind].static
+    return [folding.as_view(tracer, x) if x and position not in static else x for position, x in enumerate(inputs)]
+
+
+def _evaluate(node: OnnxNode, inputs: Sequence[Value | None], optional: bool) -> list[Value] | None:
     if node.kind in _TRACED:
-        views = OPERATORS[node.kind].trace(Tracer(), node, *inputs)
-        return [views] if isinstance(views, Value) else list(views)
-    feeds = {name: known(x) for name, x in zip(node.inputs, inputs, strict=True) if x}
+        tracer = Tracer()
+        outputs = trace_operator(tracer, node, with_views(tracer, node, inputs))
+        if (results := folding.run_nodes(tracer.nodes, outputs, optional)) is not None:
+            return list(map(_folded, outputs, results))
+    arrays = [known(x) for x in inputs if x]
+    if node.kind in folding.ELEMENTWISE:
+        return [_constant(folding.elementwise(node, arrays, lambda *given: _by_reference(node, given)[0], optional))]
+    if optional and (not can_evaluate(node) or any(map(folding.is_large_broadcast, arrays))):
+        return None
+    if node.kind in _FOLDED_BY_TRACING:
+        return list(trace_operator(Tracer(), node, inputs))
+    return list(map(_constant, _by_reference(node, arrays)))
+
+
+def _folded(y: Value, array: np.ndarray) -> Value:
+    if y.data is None:
+        return _constant(array)
+    # A view's key is derived from its source's. For part of a shape, that would change with the batch size.
+    return Value(y.spec, array) if array.size <= MAX_RANK else y
+
+
+def _constant(array: np.ndarray) -> Value:
+    """A double keeps its precision here, although it is declared as the float32 that a device would get."""
+    return constant(array, FLOAT32 if array.dtype == FLOAT64 else None)
+
+
+def _by_reference(node: OnnxNode, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    feeds = dict(zip(filter(None, node.inputs), arrays, strict=True))
     is_old = node.opset < _REDEFINED_IN.get(node.kind, 0)
-    specs = tuple((name, Spec.of(x) if is_old else None) for name, x in feeds.items())  # converting needs them
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    specs = tuple(
+        (name, Spec.of(x) if is_old else None) for name, x in feeds.items()
+    )  # the version converter needs them
+    with warnings.catch_warnings(action="ignore"):
         evaluator = _evaluator(node.proto.SerializeToString(), node.opset, specs)
-        results = [np.asarray(y) for y in evaluator.run(None, feeds)]
-    return [constant(y, FLOAT32 if y.dtype == FLOAT64 else None) for y in results]
+        return [np.asarray(y) for y in evaluator.run(None, feeds)]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,30 +1,27 @@
 """An ONNX graph, checked and with its constants folded, ready to be traced for any input shapes."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import ModelProto, ValueInfoProto, defs
 
-from clserve.errors import InputError, UnsupportedModel
+from clserve.errors import InputError
 from clserve.graph.graph import Value, constant
 from clserve.graph.input_spec import InputSpec
-from clserve.graph.onnx import constants, doubles
+from clserve.graph.onnx import constants, doubles, folding
 from clserve.graph.onnx.branches import deciding_comparisons, flatten
 from clserve.graph.onnx.dtypes import dtype_of
 from clserve.graph.onnx.node import FIRST_OPSET, OnnxNode, known, standard_opset, version_of
 from clserve.graph.onnx.operators import OPERATORS
 from clserve.graph.onnx.operators.arithmetic import TRAINING_DROPOUT, is_training
+from clserve.graph.onnx.refusals import Refusals
 from clserve.graph.onnx.validation import check_nodes
 from clserve.graph.tracer import Tracer
 from clserve.ops.limits import MAX_RANK
 from clserve.ops.spec import FLOAT32, FLOAT64, is_plain
 
 _SHAPE_QUERIES = "Shape", "Size"
-_REPEATS = "Expand", "ConstantOfShape", "Tile"
-_LARGEST_REPEAT_ON_HOST = 1000
-_CPU_SPECIFIC = "; ONNX Runtime writes it for one kind of CPU, so save at ORT_ENABLE_EXTENDED or use the original"
+_DATA_DEPENDENT = "Export the model so that it follows from the inputs' shapes alone, or compute that step outside it"
 
 
 class Network:
@@ -32,7 +29,7 @@ class Network:
         proto = ModelProto.FromString(structure)
         opset = standard_opset(proto.opset_import)
         self.outputs = list(dict.fromkeys(output.name for output in proto.graph.output))
-        self._faults: dict[str, list[str]] = defaultdict(list)
+        self._refusals = Refusals()
         weights = dict(weights)
         self._nodes = _needed(flatten(proto.graph, opset, weights), self.outputs)
         self._constants = {name: constant(x, FLOAT32 if x.dtype == FLOAT64 else None) for name, x in weights.items()}
@@ -43,11 +40,11 @@ class Network:
         self._exact = doubles.mark_exact(self._nodes)
         self.inputs = [spec for entry in declared if (spec := self._input_spec(entry, entry.name in parameters))]
         self._on_host = self._find_host_nodes(parameters)
+        self._foldable = self._find_foldable_nodes()
+        self._must_fold = self._find_nodes_that_must_fold()
         self._deciding = deciding_comparisons(self._nodes)
         self._check_operators(opset)
-        if self._faults:
-            listed = "".join(f"\n- {fault}: {', '.join(places)}" for fault, places in self._faults.items())
-            raise UnsupportedModel(f"clserve cannot run this model. docs/onnx.md lists what it can run.{listed}")
+        self._refusals.raise_if_any()
 
     def trace(self, tracer: Tracer, inputs: Sequence[Value]) -> list[Value]:
         values = self._constants | {spec.name: x for spec, x in zip(self.inputs, inputs, strict=True)}
@@ -63,27 +60,24 @@ class Network:
                 raise InputError(f"at {node}, {error}") from (None if isinstance(error, InputError) else error)
             values.update(zip(node.outputs, results, strict=False))
         with tracer.naming("output"):
-            return [doubles.narrowed(tracer, values[name]) for name in self.outputs]
+            return [doubles.narrowed(tracer, folding.as_view(tracer, values[name])) for name in self.outputs]
 
     def _trace_node(self, tracer: Tracer, node: OnnxNode, inputs: list[Value | None]) -> Sequence[Value]:
         if node in self._deciding:  # if these change with the batch size, some size takes the other branch
             tracer.conditions += [x.key for x in inputs if x]
-        is_known = node in self._on_host and all(x is None or x.data is not None for x in inputs)
-        if is_known and node.kind not in (*_SHAPE_QUERIES, "If") and not self._is_large_repeat(node, inputs):
-            return constants.evaluate(node, inputs)
-        operator = OPERATORS[node.kind]
-        if not operator.moves_only and (odd := [x.dtype for x in inputs if x and not is_plain(x.dtype)]):
+        if node.kind in _SHAPE_QUERIES:
+            return constants.trace_operator(tracer, node, inputs)
+        is_known = node in self._foldable and node.kind != "If" and all(x is None or x.data is not None for x in inputs)
+        if is_known and (folded := constants.evaluate(node, inputs, node not in self._must_fold)) is not None:
+            return folded
+        if not OPERATORS[node.kind].moves_only and (odd := [x.dtype for x in inputs if x and not is_plain(x.dtype)]):
             raise InputError(f"{odd[0]} tensors can only be cast or moved")
-        results = operator.trace(tracer, node, *doubles.at_one_precision(tracer, node, inputs))
-        results = [results] if isinstance(results, Value) else results
+        if node.kind != "If":  # which passes constants on as they are
+            inputs = constants.with_views(tracer, node, inputs)
+        results = constants.trace_operator(tracer, node, doubles.at_one_precision(tracer, node, inputs))
         if any(y.rank > MAX_RANK for y in results):
             raise InputError(f"a tensor has more than {MAX_RANK} axes")
         return results
-
-    def _is_large_repeat(self, node: OnnxNode, inputs: list[Value | None]) -> bool:
-        """A constant for each row of a batch is better made on the device, where it is only a view."""
-        sizes = inputs[-1].data if node in self._may_leave_host and inputs[-1] else None
-        return sizes is not None and math.prod(sizes.tolist()) > _LARGEST_REPEAT_ON_HOST
 
     def _fold_constants(self) -> None:
         remaining, skipped = [], set[str]()
@@ -93,15 +87,18 @@ class Network:
                 continue
             if node.kind == "If":
                 node.inputs[:] = ["" if name in skipped else name for name in node.inputs]
+            results = None
             if constants.can_evaluate(node) and all(name in self._constants for name in node.inputs if name):
+                inputs = [self._constants.get(name) for name in node.inputs]
                 try:
-                    results = constants.evaluate(node, [self._constants.get(name) for name in node.inputs])
-                except Exception as error:  # the evaluator has no one kind of error
-                    self._faults[f"its constant result cannot be worked out ({error})"].append(str(node))
+                    results = constants.evaluate(node, inputs, optional=node.kind in OPERATORS)
+                except Exception as error:  # the reference evaluator raises errors of many types
+                    self._refusals.add(f"its constant result cannot be worked out ({error})", node)
                     continue
-                self._constants.update(zip(filter(None, node.outputs), results, strict=True))
-            else:
+            if results is None:
                 remaining.append(node)
+            else:
+                self._constants.update(zip(filter(None, node.outputs), results, strict=True))
         self._nodes = _needed(remaining, self.outputs)
         read = {*self.outputs, *(name for node in self._nodes for name in node.inputs)}
         self._constants = {name: x for name, x in self._constants.items() if name in read}
@@ -128,48 +125,56 @@ class Network:
                 continue
             self._known.update(node.outputs)
             on_host.add(node)
-
-        needed: set[str] = set()
-        self._may_leave_host = set()
-        for node in reversed(self._nodes):
-            must_stay = node.kind not in OPERATORS or needed.intersection(node.outputs)
-            if node in on_host and node.kind not in _SHAPE_QUERIES and must_stay:
-                needed.update(node.data_inputs)
-            elif node.kind in _REPEATS:
-                self._may_leave_host.add(node)
-            needed.update(_static_inputs(node))
         return on_host
 
-    def _check_operators(self, opset: int) -> None:
-        newest = defs.onnx_opset_version()
+    def _find_foldable_nodes(self) -> set[OnnxNode]:
+        """The host nodes, and those that can be folded only for some inputs, such as a Resize and what follows it."""
+        from_shapes, foldable = {"", *self._constants}, set(self._on_host)
         for node in self._nodes:
-            if node in self._on_host and node.kind not in OPERATORS:
-                continue
-            for fault in self._faults_of(node):
-                self._faults[fault].append(str(node))
-        if opset > newest:
-            self._faults[f"the installed onnx package knows opsets up to {newest}"].append(f"opset {opset}")
+            if node.kind in _SHAPE_QUERIES or (
+                (node in self._on_host or constants.may_fold(node)) and from_shapes.issuperset(node.data_inputs)
+            ):
+                from_shapes.update(node.outputs)
+                foldable.add(node)
+        return foldable
 
-    def _faults_of(self, node: OnnxNode) -> Iterator[str]:
-        if node.kind not in OPERATORS:
-            yield f"the operator {node.kind} is not supported" + _CPU_SPECIFIC * node.kind.startswith(
-                "com.microsoft.nchwc"
-            )
-            return
+    def _find_nodes_that_must_fold(self) -> set[OnnxNode]:
+        """Host nodes that have no kernel, or that a weight or a shape is made from."""
+        needed, found = set[str](), set[OnnxNode]()
+        for node in reversed(self._nodes):
+            is_needed = node.kind not in OPERATORS or needed.intersection(node.outputs)
+            if is_needed and node in self._on_host and node.kind not in _SHAPE_QUERIES:
+                needed.update(node.data_inputs)
+                found.add(node)
+            needed.update(_static_inputs(node))
+        return found
+
+    def _check_operators(self, opset: int) -> None:
+        for node in self._nodes:
+            if node.kind in OPERATORS:
+                self._check_node(node)
+            elif node not in self._on_host:
+                self._refusals.add_operator(node)
+        if opset > (newest := defs.onnx_opset_version()):
+            self._refusals.add(f"the installed onnx package knows opsets up to {newest}", f"opset {opset}")
+
+    def _check_node(self, node: OnnxNode) -> None:
         if node.opset < FIRST_OPSET and _changed_before_first_opset(node):
-            yield f"opset {node.opset} is older than {FIRST_OPSET}; use onnx.version_converter"
+            self._refusals.add(f"opset {node.opset} is older than {FIRST_OPSET}; use onnx.version_converter", node)
         if reason := OPERATORS[node.kind].refuse(node):
-            yield reason
-        if node.kind == "Dropout" and all(name in self._constants for name in node.inputs[1:] if name):
-            settings = [self._constants.get(name) for name in node.inputs[1:]]
-            yield from [TRAINING_DROPOUT] * is_training(*settings)
+            self._refusals.add(reason, node)
+        settings = [self._constants.get(name) for name in node.inputs[1:]]
+        are_constant = all(name in self._constants for name in node.inputs[1:] if name)
+        if node.kind == "Dropout" and are_constant and is_training(*settings):
+            self._refusals.add(TRAINING_DROPOUT, node)
         if not self._known.issuperset(_static_inputs(node)):
-            yield f"{'a condition' if node.kind == 'If' else 'a weight or a shape'} depends on a batch's data"
+            subject = "a condition" if node.kind == "If" else "a weight or a shape"
+            self._refusals.add(f"{subject} depends on a batch's data", node, _DATA_DEPENDENT)
 
     def _input_spec(self, entry: ValueInfoProto, is_parameter: bool) -> InputSpec | None:
         tensor = entry.type.tensor_type
         if (dtype := dtype_of(tensor.elem_type)) is None:
-            self._faults["an input is not a tensor of numbers"].append(repr(entry.name))
+            self._refusals.add("an input is not a tensor of numbers", repr(entry.name))
             return None
         # Exporters mark a free axis with a name, with nothing, or with -1.
         sizes = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
@@ -183,6 +188,7 @@ def _is_skipped(node: OnnxNode, values: dict[str, Value]) -> bool:
 
 
 def _needed(nodes: list[OnnxNode], outputs: list[str]) -> list[OnnxNode]:
+    """The nodes that the outputs depend on."""
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if wanted.intersection(node.outputs):
