@@ -1,4 +1,4 @@
-"""Starting or joining Ray, probing its nodes, and GPU visibility. Importing this does not import Ray."""
+"""Starting or joining Ray, and probing its nodes. Importing this does not import Ray."""
 
 from clserve.cluster.sharing import acquire, release
 

@@ -1,4 +1,4 @@
-"""Samples whether a process is working, blocked or stopped. It runs on that process's node."""
+"""For detecting hangs: samples what a process on this node is doing, and keeps time while this one is awake."""
 
 import contextlib
 import sys
@@ -10,11 +10,25 @@ import psutil
 Activity = Literal["busy", "idle", "stopped", "absent"]
 ProcessKey = int | str  # a process's id, or the name of the Ray task that it runs
 
+_MAX_TICK_SECONDS = 2.0
 _SAMPLES = 5
 _SECONDS_BETWEEN_SAMPLES = 0.25
 _BUSY_CORES = 0.1  # Ray's own threads take about a tenth of this
 _STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 _RUNNABLE = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+
+
+class AwakeClock:
+    """Starts at 0. A long gap between ticks counts as a short one, since no reply could be received during it."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._last_tick = time.monotonic()
+
+    def tick(self) -> float:
+        before, self._last_tick = self._last_tick, time.monotonic()
+        self.now += min(self._last_tick - before, _MAX_TICK_SECONDS)
+        return self.now
 
 
 def sample_activity(target: ProcessKey) -> Activity:

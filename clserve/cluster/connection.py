@@ -14,8 +14,7 @@ import ray
 
 from clserve.cluster import ray_internals
 from clserve.cluster.addresses import find_local_cluster, is_loopback, ray_client_error, split_address
-from clserve.cluster.environment import environment, survive_raylet_exit
-from clserve.cluster.gpu_masks import KEEP_GPUS_VISIBLE
+from clserve.cluster.environment import KEEP_GPUS_VISIBLE, environment, survive_raylet_exit
 from clserve.cluster.private import PrivateRay
 from clserve.errors import ClusterError, Error, InputError
 
@@ -198,7 +197,7 @@ def _join(address: str, timeout: float) -> None:
         if not address:
             raise Error("address='auto' found no cluster. Run `ray start`, or leave address out.")
     endpoint = split_address(address)
-    if _abandoned_calls:  # the private Ray's token was kept
+    if _abandoned_calls:  # `_stop` kept a private Ray's token for them
         ray_internals.reload_settings()
     try:
         # Ray itself would try for minutes before it said so.

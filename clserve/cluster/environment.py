@@ -1,10 +1,12 @@
-"""Sets the environment variables that Ray reads in the driver, and restores them afterwards."""
+"""The environment variables that Ray reads. Those that are set in the driver are restored afterwards."""
 
 import contextlib
 import os
 import threading
 from collections.abc import Iterator, Mapping
+from typing import Any
 
+KEEP_GPUS_VISIBLE = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _lock = threading.RLock()  # without it, a second thread would save, and later restore, the first one's changes
 
 
@@ -40,3 +42,11 @@ def importing_ray() -> Iterator[None]:
     """Import Ray inside this. It also removes the variable that Ray's import leaves in the environment."""
     with _lock, environment({"RAY_CLIENT_MODE": os.environ.get("RAY_CLIENT_MODE"), **survive_raylet_exit()}):
         yield
+
+
+def unmasked_options() -> dict[str, Any]:
+    """Options for a task or actor that reserves no GPU and must still see them, which Ray before 2.56 prevents."""
+    import ray
+
+    hides_them = tuple(map(int, ray.__version__.split(".")[:2])) < (2, 56)
+    return {"runtime_env": {"env_vars": KEEP_GPUS_VISIBLE}} if hides_them else {}

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from clserve.cluster.activity import AwakeClock
 from clserve.cluster.addresses import is_loopback, split_address
-from clserve.cluster.clock import AwakeClock
 
 _STOPPED_SECONDS = 5.0
 _MIN_FREE_BYTES = 1 << 20

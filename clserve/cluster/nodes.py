@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from clserve.cluster import ray_internals
 from clserve.cluster.connection import Connection
-from clserve.cluster.gpu_masks import unmasked_options
+from clserve.cluster.environment import unmasked_options
 from clserve.errors import DeviceError
 from clserve.runtime.devices import Device, devices, usable_cores
 

@@ -203,10 +203,8 @@ def start_node(folder: Path, agent_port: int) -> tuple[str, dict[str, subprocess
 def trim_raylet_command() -> None:
     """Makes the raylet start without a dashboard agent, and without an idle Python process for every core."""
     start_process, persist_port = _required(_START_PROCESS), _required("ray._raylet:persist_port")
-    agent_ports = [
-        _required(f"ray._raylet:{port}_PORT_NAME")
-        for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN")
-    ]
+    services = "METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"
+    agent_ports = [_required(f"ray._raylet:{service}_PORT_NAME") for service in services]
     changes = {
         # The raylet requires an agent, and holds its standard input open for as long as it lives.
         "--dashboard_agent_command": subprocess.list2cmdline([sys.executable, "-IS", "-c", "open(0).read()"]),

@@ -24,17 +24,9 @@ def acquire(address: str | None, timeout: float) -> "Connection":
     with _lock:
         if _shared and _shared.private and not _shared.alive:
             _shared.close()  # its pools may still be open, but no longer call Ray
-        _shared = _existing(address) or _connect(
-            address or os.environ.get("RAY_ADDRESS") or find_local_cluster(), timeout
-        )
+        _shared = _existing(address) or _connect(address, timeout)
         _shared.pools += 1
         return _shared
-
-
-def current() -> "Connection":
-    """The connection of the last `acquire`, for a caller that holds it."""
-    assert _shared is not None
-    return _shared
 
 
 def check_platform() -> None:
@@ -64,6 +56,7 @@ def _existing(address: str | None) -> "Connection | None":
 
 
 def _connect(address: str | None, timeout: float) -> "Connection":
+    address = address or os.environ.get("RAY_ADDRESS") or find_local_cluster()
     cluster = PrivateRay() if address is None or address == "local" else address
     try:
         with importing_ray():

@@ -21,6 +21,16 @@ def each(one_or_several: T | Mapping[str, T]) -> list[T]:
     return list(one_or_several.values()) if isinstance(one_or_several, Mapping) else [one_or_several]
 
 
+def by_name(batch: Batch) -> dict[str | None, np.ndarray]:
+    """A lone array has the name None."""
+    return dict(batch.items()) if isinstance(batch, dict) else {None: batch}
+
+
+def from_names(arrays: Mapping[str | None, np.ndarray]) -> Batch:
+    """The inverse of `by_name`."""
+    return arrays[None] if None in arrays else {str(name): array for name, array in arrays.items()}
+
+
 class _Op(Protocol):
     """The part of `Op` that a batch is checked against."""
 

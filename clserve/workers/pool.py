@@ -15,12 +15,13 @@ from clserve.ops.base import Op, require_op
 from clserve.ops.batches import check_layout
 from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device
-from clserve.workers.settings import Seconds, Settings, check_batches, check_on_error, validate
+from clserve.workers.settings import CallOptions, Seconds, Settings, check_batches, check_on_error, validate
 from clserve.workers.transport.messages import Worker
 
 __all__ = ["Pool"]
 
 OnError = Literal["raise", "return"]
+_Pairs = Generator[tuple[int, Any], None, None]  # each batch's index and result
 
 
 class Pool:
@@ -110,7 +111,7 @@ class Pool:
         """
         check_on_error(on_error)
         # All results are kept anyway, so they are taken unordered, and a slow batch does not stop the reading.
-        pairs = self._stream(op, batches, layout, "return", timeout, progress, refs, ordered=False)
+        pairs = self._stream(CallOptions(op, layout, timeout, refs), batches, "return", progress, ordered=False)
         return _in_order(pairs, raise_errors=on_error == "raise")
 
     def imap(
@@ -125,7 +126,8 @@ class Pool:
         refs: bool = False,
     ) -> Generator[Any, None, None]:
         """The lazy form of `map`. It reads only a few batches ahead, so `batches` may be endless."""
-        return _without_indices(self._stream(op, batches, layout, on_error, timeout, progress, refs, ordered=True))
+        pairs = self._stream(CallOptions(op, layout, timeout, refs), batches, on_error, progress, ordered=True)
+        return _without_indices(pairs)
 
     def imap_unordered(
         self,
@@ -139,12 +141,12 @@ class Pool:
         refs: bool = False,
     ) -> Generator[tuple[int, Any], None, None]:
         """Like `imap`, but yields `(index, result)` as each batch finishes."""
-        return self._stream(op, batches, layout, on_error, timeout, progress, refs, ordered=False)
+        return self._stream(CallOptions(op, layout, timeout, refs), batches, on_error, progress, ordered=False)
 
     def submit(self, op: Op, batch: Any, layout: Layout = "NCHW", timeout: float | None = None) -> Future[Any]:
         """Queues one batch, and blocks while the queue is full. A failure is the future's `BatchError`."""
-        self._check_call(op, layout, timeout)
-        return self._service.submit(op, batch, layout, timeout)
+        self._check_call(call := CallOptions(op, layout, timeout, refs=False))
+        return self._service.submit(call, batch)
 
     def close(self, wait: bool = True) -> None:
         """Stops the workers: after the submitted batches have finished or, with `wait=False`, by failing them."""
@@ -162,53 +164,33 @@ class Pool:
     def __reduce__(self) -> Any:
         raise TypeError("A Pool belongs to the process that opened it, and cannot be pickled or copied.")
 
-    def _check_call(self, op: Op, layout: Layout, timeout: float | None) -> None:
-        require_op(op)
-        check_layout(layout)
-        if timeout is not None:
-            validate("timeout", timeout, Seconds)
+    def _check_call(self, call: CallOptions) -> None:
+        require_op(call.op)
+        check_layout(call.layout)
+        if call.timeout is not None:
+            validate("timeout", call.timeout, Seconds)
         self._service.check_usable()
 
-    def _stream(
-        self,
-        op: Op,
-        batches: Iterable[Any],
-        layout: Layout,
-        on_error: OnError,
-        timeout: float | None,
-        progress: bool,
-        refs: bool,
-        ordered: bool,
-    ) -> Generator[tuple[int, Any], None, None]:
+    def _stream(self, call: CallOptions, batches: Any, on_error: OnError, progress: bool, ordered: bool) -> _Pairs:
         """Checks the arguments now, and leaves the work to the generator."""
-        self._check_call(op, layout, timeout)
+        self._check_call(call)
         check_batches(batches)
         check_on_error(on_error)
 
-        def results() -> Generator[tuple[int, Any], None, None]:
+        def results() -> _Pairs:
             # Using `self` here keeps the pool from being garbage collected while the iterator lives.
-            raises = on_error == "raise"
-            stream = self._service.stream(op, batches, layout, timeout, refs, ordered=ordered, raise_errors=raises)
-            if not progress:
-                yield from stream
-                return
-            from clserve.workers.metrics.progress_bar import progress_bar
-
-            total = len(batches) if isinstance(batches, Sized) else None
-            with contextlib.closing(stream), progress_bar(op.label, total) as advance:
-                for pair in stream:
-                    advance()
-                    yield pair
+            pairs = self._service.stream(call, batches, ordered=ordered, raise_errors=on_error == "raise")
+            yield from _with_progress_bar(pairs, call.op.label, batches) if progress else pairs
 
         return results()
 
 
 def submit_for_ref(pool: Pool, op: Op, batch: object, layout: Layout) -> Future[Any]:
     """`pool.submit` for jobs. The result stays in the object store, and the future gives its `ObjectRef`."""
-    return pool._service.submit(op, batch, layout, None, refs=True)
+    return pool._service.submit(CallOptions(op, layout, timeout=None, refs=True), batch)
 
 
-def _in_order(pairs: Generator[tuple[int, Any], None, None], *, raise_errors: bool) -> list[Any]:
+def _in_order(pairs: _Pairs, *, raise_errors: bool) -> list[Any]:
     """Sorts the results by index. Of several errors, it raises the one with the lowest index."""
     results: list[Any] = []
     early: dict[int, Any] = {}
@@ -222,7 +204,24 @@ def _in_order(pairs: Generator[tuple[int, Any], None, None], *, raise_errors: bo
     return results
 
 
-def _without_indices(pairs: Generator[tuple[int, Any], None, None]) -> Generator[Any, None, None]:
+def _without_indices(pairs: _Pairs) -> Generator[Any, None, None]:
     with contextlib.closing(pairs):
         for _, result in pairs:
             yield result
+
+
+def _with_progress_bar(pairs: _Pairs, label: str, batches: Iterable[Any]) -> _Pairs:
+    from rich import console, progress
+
+    title = progress.TextColumn("{task.description}", markup=False)
+    count = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("batches")
+    times = progress.TimeElapsedColumn(), progress.TimeRemainingColumn()
+    printable = "".join(character if character.isprintable() else "?" for character in label)
+    total = len(batches) if isinstance(batches, Sized) else None
+    # Rich would otherwise redirect the caller's own `print`s from standard output to the bar's stream.
+    bar = progress.Progress(title, *count, *times, console=console.Console(stderr=True), redirect_stdout=False)
+    with contextlib.closing(pairs), bar:
+        task = bar.add_task(printable, total=total)
+        for pair in pairs:
+            bar.advance(task)
+            yield pair

@@ -15,18 +15,16 @@ from typing import Any
 from clserve import cluster
 from clserve.cluster.nodes import local_store_bytes, probe_nodes
 from clserve.errors import ClusterError, DeviceError, Error
-from clserve.ops.base import Op
-from clserve.ops.spec import Layout
 from clserve.runtime.devices import is_index
 from clserve.workers.actors.placement import Placement, plan_autoscaling, plan_placements
-from clserve.workers.metrics import Metrics
+from clserve.workers.metrics.collector import Metrics
 from clserve.workers.metrics.exporters import MetricsPusher, MetricsServer
 from clserve.workers.scheduling.autoscaler import Autoscaler
 from clserve.workers.scheduling.node_watcher import NodeWatcher
-from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT, Settings
+from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT, CallOptions, Settings
 from clserve.workers.submit.backpressure import AdmissionLimiter, ReadAheadWindow
 from clserve.workers.submit.pending import PendingBatch
-from clserve.workers.submit.submitter import CallOptions, Submitter
+from clserve.workers.submit.submitter import Submitter
 from clserve.workers.supervisor import Supervisor
 from clserve.workers.transport.messages import Worker
 
@@ -80,24 +78,16 @@ class Service:
         self._submitter.check_open()
         self._check_not_failed()
 
-    def submit(self, op: Op, batch: object, layout: Layout, timeout: float | None, refs: bool = False) -> Future[Any]:
-        call = CallOptions(op, layout, timeout or self._timeout, refs, caller=threading.get_ident())
+    def submit(self, call: CallOptions, batch: object) -> Future[Any]:
+        call = call._replace(timeout=call.timeout or self._timeout, caller=threading.get_ident())
         # The executor's threads free the room, so a future's callback, which runs on one, must not wait for room.
         wait = not self._supervisor.executor.owns_current_thread
         return self._limiter.admit(partial(self._enqueue, call, batch, 0), wait=wait)
 
     def stream(
-        self,
-        op: Op,
-        batches: Iterable[object],
-        layout: Layout,
-        timeout: float | None,
-        refs: bool,
-        *,
-        ordered: bool,
-        raise_errors: bool,
+        self, call: CallOptions, batches: Iterable[object], *, ordered: bool, raise_errors: bool
     ) -> Generator[tuple[int, Any], None, None]:
-        call = CallOptions(op, layout, timeout or self._timeout, refs, caller=object())
+        call = call._replace(timeout=call.timeout or self._timeout, caller=object())
         source = map(partial(self._enqueue, call), batches, itertools.count())
         window = ReadAheadWindow(ordered=ordered, raise_errors=raise_errors, limits=self._window_limits)
         self._windows.add(window)
@@ -150,7 +140,7 @@ class Service:
         least, most = settings.worker_range or (0, 0)
         if least == most:
             return plan_placements(nodes, device, most or None, gpus_per_worker=share, joined=joined), None
-        plan = partial(plan_autoscaling, min_workers=least, max_workers=most, gpus_per_worker=share, joined=joined)
+        plan = partial(plan_autoscaling, workers=(least, most), gpus_per_worker=share, joined=joined)
         placements, watcher = plan(nodes, device), None
         if joined and placements[0].threads is not None and not is_index(device):
             watcher = NodeWatcher(self._connection, nodes, partial(plan, device=placements[0].device))

@@ -1,15 +1,17 @@
-"""Validates the arguments of a pool and of its calls, before anything is started."""
+"""The arguments of a pool and of its calls, which are validated before anything is started."""
 
 import functools
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, Strict, TypeAdapter, ValidationError
 
 from clserve.errors import InputError
 from clserve.graph.target import Precision
+from clserve.ops.base import Op
+from clserve.ops.spec import Layout
 
 # Per worker. On a CPU, one batch computes while the next arrives. A GPU needs more, since it can finish a batch
 # faster than the next one uploads, and in about the time of one round trip through Ray.
@@ -82,6 +84,16 @@ class Settings:
             return None
         least, most = self.workers if isinstance(self.workers, Sequence) else (self.workers, self.workers)
         return int(least), int(most)
+
+
+class CallOptions(NamedTuple):
+    """What the batches of one `map` or `submit` have in common."""
+
+    op: Op
+    layout: Layout
+    timeout: float | None
+    refs: bool
+    caller: Hashable = None  # callers take turns in the queue
 
 
 _adapter = functools.cache(TypeAdapter[Any])

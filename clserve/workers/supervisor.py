@@ -19,7 +19,7 @@ from clserve.errors import ClusterError, Error
 from clserve.workers.actors.actor_pool import ActorPool
 from clserve.workers.actors.handle import WorkerHandle
 from clserve.workers.callbacks import CallbackExecutor
-from clserve.workers.metrics import Metrics
+from clserve.workers.metrics.collector import Metrics
 from clserve.workers.scheduling.autoscaler import Autoscaler
 from clserve.workers.scheduling.dispatcher import Dispatcher, MergedBatch
 from clserve.workers.scheduling.retries import RetryDecision

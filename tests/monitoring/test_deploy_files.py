@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from clserve.workers.metrics import Metrics
+from clserve.workers.metrics.collector import Metrics
 from tests.monitoring.deployment import DASHBOARD, DASHBOARD_FILE, DEPLOY, PANELS, flags, promtool, read_yaml
 
 SERVICES = read_yaml("compose.yaml")["services"]

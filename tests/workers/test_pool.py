@@ -9,6 +9,7 @@ import pytest
 import ray
 
 from clserve import BatchError, DeviceError, Error, InputError, Pool, load, ops
+from clserve.workers.pool import _with_progress_bar
 from tests.support.holding import held_batch
 from tests.support.scraping import Scrape
 from tests.support.text import parse
@@ -202,3 +203,8 @@ def test_a_shape_that_is_an_input_may_change_between_batches(pool):
     given = [{"x": np.ones(6), "shape": shape} for shape in ([2, 3], [3, 2], [4, 2])]
     first, second, third = pool.map(model, given, on_error="return")
     assert (first.shape, second.shape, isinstance(third, InputError)) == ((2, 3), (3, 2), True)
+
+
+def test_an_ops_name_stays_text_in_the_progress_bar(capsys):
+    list(_with_progress_bar((pair for pair in [(0, None)]), "[/red]\x1b[2J", [None]))
+    assert "[/red]?[2J" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from clserve.cluster.clock import AwakeClock
+from clserve.cluster.activity import AwakeClock
 from clserve.cluster.connection import Connection
 from clserve.cluster.probe import ActivityProbe
 from clserve.errors import ClusterError

@@ -12,6 +12,7 @@ from clserve.jobs.sources.source import ReadTask, checksum
 from clserve.jobs.storage import StoragePath, reason
 from clserve.jobs.storage.outages import Outage
 from clserve.jobs.transforms.decoding import Decoder, Row
+from clserve.ops.batches import by_name, from_names
 
 _MAX_SHAPES = 32
 
@@ -20,11 +21,7 @@ RowSchema = tuple[tuple[str | None, tuple[int, ...], np.dtype], ...]
 
 
 def schema_of(row: Row) -> RowSchema:
-    return tuple((name, array.shape, array.dtype) for name, array in _named(row).items())
-
-
-def _named(row: Row) -> dict[str | None, np.ndarray]:
-    return dict(row.items()) if isinstance(row, dict) else {None: row}
+    return tuple((name, array.shape, array.dtype) for name, array in by_name(row).items())
 
 
 class DecodedBatch(NamedTuple):
@@ -77,7 +74,7 @@ class BatchReader:
                     info.positions.append(position)
                     info.checksums.append(checksum(record))
                     members.append(row)
-                    nbytes += sum(array.nbytes for array in _named(row).values())
+                    nbytes += sum(array.nbytes for array in by_name(row).values())
                 report.count += 1
                 report.decode_seconds += time.perf_counter() - fetched
                 if nbytes >= self.max_bytes:
@@ -91,6 +88,5 @@ class BatchReader:
         return report, [self._stack(members) for _, members in rows.values()]
 
     def _stack(self, rows: list[Row]) -> Row:
-        padded = [_named(row) for row in rows + rows[-1:] * ((self.fixed_rows or self.min_rows) - len(rows))]
-        batch = {name: np.stack([row[name] for row in padded]) for name in padded[0]}
-        return batch[None] if None in batch else {str(name): array for name, array in batch.items()}
+        padded = [by_name(row) for row in rows + rows[-1:] * ((self.fixed_rows or self.min_rows) - len(rows))]
+        return from_names({name: np.stack([row[name] for row in padded]) for name in padded[0]})

@@ -9,14 +9,14 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Protocol
 
-from clserve.cluster.clock import AwakeClock
+from clserve.cluster.activity import AwakeClock
 from clserve.cluster.connection import Connection
 from clserve.cluster.probe import ActivityProbe
 from clserve.errors import ClusterError, DeviceError, Error
 from clserve.workers.actors.handle import OnReply, WorkerHandle
 from clserve.workers.actors.hang_detector import HangDetector
 from clserve.workers.actors.placement import Placement
-from clserve.workers.metrics import Metrics
+from clserve.workers.metrics.collector import Metrics
 from clserve.workers.settings import Settings
 from clserve.workers.transport.messages import FailureReason, OverdueBatch, RunReport, Worker, timeout_error
 

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from clserve.cluster.gpu_masks import unmasked_options
+from clserve.cluster.environment import unmasked_options
 from clserve.cluster.ray_internals import soft_affinity
 from clserve.graph.target import Precision
 from clserve.workers.actors.engine_actor import EngineActor

@@ -69,15 +69,10 @@ def plan_placements(
 
 
 def plan_autoscaling(
-    nodes: Sequence[ClusterNode],
-    device: str | int,
-    *,
-    min_workers: int,
-    max_workers: int,
-    gpus_per_worker: float,
-    joined: bool,
+    nodes: Sequence[ClusterNode], device: str | int, workers: tuple[int, int], *, gpus_per_worker: float, joined: bool
 ) -> list[Placement]:
     """The placements of the largest pool, in the order in which a growing pool fills them."""
+    min_workers, max_workers = workers
     plan = partial(plan_placements, nodes, device=device, gpus_per_worker=gpus_per_worker, joined=joined)
     placements = plan(workers=max_workers)
     if joined and all(placement.gpus and placement.device == "gpu" for placement in placements):

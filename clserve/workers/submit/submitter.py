@@ -4,19 +4,17 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import ray
 
 from clserve.cluster import ray_internals
 from clserve.cluster.connection import Connection
 from clserve.errors import ClusterError, Error, InputError
-from clserve.ops.base import Op
 from clserve.ops.batches import Batch, as_batch, row_count
 from clserve.ops.interface import nbytes_of
-from clserve.ops.spec import Layout
 from clserve.workers.scheduling import dynamic_batching
+from clserve.workers.settings import CallOptions
 from clserve.workers.submit.pending import PendingBatch
 from clserve.workers.transport import arrays
 from clserve.workers.transport.cache import MAX_OP_BYTES, MAX_OPS, LoadingCache
@@ -25,16 +23,6 @@ from clserve.workers.transport.shared_memory import MAX_INLINE_BYTES, ShmBufferP
 
 _MAX_SIGNATURES = 256
 _CLOSE_SECONDS = 30
-
-
-class CallOptions(NamedTuple):
-    """What the batches of one `map` or `submit` have in common."""
-
-    op: Op
-    layout: Layout
-    timeout: float | None
-    refs: bool
-    caller: Hashable
 
 
 class Submitter:

@@ -1,7 +1,6 @@
 """Measures, copies, joins and splits a batch or a result, which is one array or a dict of them."""
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from clserve.graph.graph import identity
 from clserve.ops.base import Op
-from clserve.ops.batches import Batch, check_batch, describe, each, may_split_rows, row_count
+from clserve.ops.batches import Batch, by_name, check_batch, describe, each, from_names, may_split_rows, row_count
 from clserve.ops.spec import Layout
 
 
@@ -34,8 +33,8 @@ def inspect_batch(op: Op, batch: Batch, layout: Layout) -> BatchInfo:
     mergeable = by_rows and all(may_split_rows(op, array.ndim) for array in arrays)
     return BatchInfo(
         sum(array.nbytes for array in arrays),
-        sum(math.prod(result.shape) * result.dtype.itemsize for result in results),
-        frozenset((name, x.shape[1:], x.dtype) for name, x in _named(batch).items()) if mergeable else None,
+        sum(result.size * result.dtype.itemsize for result in results),
+        frozenset((name, x.shape[1:], x.dtype) for name, x in by_name(batch).items()) if mergeable else None,
     )
 
 
@@ -49,9 +48,8 @@ def contiguous(batch: Batch) -> Batch:
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    parts = [_named(batch) for batch in batches]
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return joined if isinstance(batches[0], dict) else joined[""]
+    parts = [by_name(batch) for batch in batches]
+    return from_names({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
 
 
 def split(result: Batch, rows: Sequence[int]) -> list[Batch]:
@@ -60,9 +58,5 @@ def split(result: Batch, rows: Sequence[int]) -> list[Batch]:
     return [copy(_map(result, operator.itemgetter(slice(start, stop)))) for start, stop in edges]
 
 
-def _named(batch: Batch) -> dict[str, np.ndarray]:
-    return batch if isinstance(batch, dict) else {"": batch}
-
-
 def _map(batch: Batch, change: Callable[[np.ndarray], np.ndarray]) -> Batch:
-    return {name: change(array) for name, array in batch.items()} if isinstance(batch, dict) else change(batch)
+    return from_names({name: change(array) for name, array in by_name(batch).items()})

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from clserve.ops.batches import Batch
+from clserve.ops.batches import Batch, by_name, from_names
 
 MAX_INLINE_BYTES = 64 << 10  # up to this size, a batch travels inside the call
 _MAX_BUFFER_BYTES = 256 << 20
@@ -123,8 +123,7 @@ def append(
     memory: mmap.mmap, after: ShmDescriptor, batch: Batch, copy: CopyFunction = np.copyto
 ) -> ShmDescriptor | None:
     """Copies a batch behind the arrays of `after`. Returns None if there is no room."""
-    named = dict[str | None, np.ndarray](batch.items() if isinstance(batch, dict) else [(None, batch)])
-    arrays, end = {}, after.end
+    named, arrays, end = by_name(batch), {}, after.end
     for name, array in named.items():
         start = end + -end % _ALIGNMENT
         arrays[name], end = (start, array.shape, array.dtype), start + array.nbytes
@@ -137,7 +136,7 @@ def append(
 
 def view(memory: mmap.mmap, descriptor: ShmDescriptor) -> Batch:
     named = {name: np.ndarray(shape, dtype, memory, start) for name, (start, shape, dtype) in descriptor.arrays.items()}
-    return named[None] if None in named else {str(name): array for name, array in named.items()}
+    return from_names(named)
 
 
 def _can_be_shared() -> bool:

@@ -17,7 +17,7 @@ def clock(monkeypatch):
     clock = Mock(now=0.0)
     clock.monotonic = lambda: clock.now
     monkeypatch.setattr(actor_pool, "time", clock)
-    monkeypatch.setattr("clserve.cluster.clock.time", clock)
+    monkeypatch.setattr("clserve.cluster.activity.time", clock)
     monkeypatch.setattr(actor_pool, "WorkerHandle", handle)
     return clock
 

@@ -74,9 +74,7 @@ def test_a_worker_takes_the_gpu_that_ray_gave_it():
 
 
 def plan_range(*nodes, min_workers, max_workers, joined):
-    return plan_autoscaling(
-        nodes, device="auto", min_workers=min_workers, max_workers=max_workers, gpus_per_worker=1, joined=joined
-    )
+    return plan_autoscaling(nodes, device="auto", workers=(min_workers, max_workers), gpus_per_worker=1, joined=joined)
 
 
 def test_an_autoscaling_pool_asks_a_joined_cluster_for_more_gpus_and_shares_a_private_ones():

@@ -7,9 +7,8 @@ import threading
 import pytest
 
 from clserve import Error
-from clserve.workers.metrics import Metrics
+from clserve.workers.metrics.collector import Metrics
 from clserve.workers.metrics.exporters import MetricsPusher, MetricsServer
-from clserve.workers.metrics.progress_bar import progress_bar
 from clserve.workers.transport.messages import RunReport
 from tests.support.scraping import Scrape
 from tests.support.workload import wait_until
@@ -42,12 +41,6 @@ def test_an_ops_name_stays_text(metrics, url):
     scrape = Scrape(url)
     assert scrape.labels("clserve_items_total", "op") == {name, "caf?"}
     assert scrape.total("clserve_queue_depth") == 0
-
-
-def test_an_ops_name_stays_text_in_the_progress_bar(capsys):
-    with progress_bar("[/red]\x1b[2J", 1) as advance:
-        advance()
-    assert "[/red]?[2J" in capsys.readouterr().err
 
 
 def test_an_op_starts_at_zero_for_each_status_and_worker(metrics, url):

@@ -1,6 +1,6 @@
 import pytest
 
-from clserve.cluster.gpu_masks import gpu_masks
+from clserve.workers.actors.device_claim import gpu_masks
 
 
 @pytest.mark.parametrize(
