@@ -54,10 +54,9 @@ class _GraphBuilder:
         if value is None or isinstance(value, str):
             return value or ""
         array = np.asarray(value)
+        array = array.astype(FLOAT32) if array.dtype.kind == "f" else array
         name = f"constant_{len(self.constants)}"
-        self.constants.append(
-            numpy_helper.from_array(array.astype(FLOAT32) if array.dtype.kind == "f" else array, name)
-        )
+        self.constants.append(numpy_helper.from_array(array, name))
         return name
 
 

@@ -52,9 +52,8 @@ def bench_model(
     except Exception as error:  # ONNX Runtime's errors have no common base
         absent = f"it cannot run this batch ({' '.join(str(error).split())})"
     else:
-        errors = {
-            name: relative_error(y, expected[name]) for name, y in zip(model_outputs(model), results, strict=True)
-        }
+        for name, y in zip(model_outputs(model), results, strict=True):
+            errors[name] = relative_error(y, expected[name])
         sides[MODEL_PEER] = Side(results[0], lambda: time_on_host(run_peer, effort))
 
     is_reduced = precision != "fp32" or any(x.dtype == FLOAT16 for x in (*batch.values(), *results))
@@ -100,15 +99,12 @@ def _random_batch(model: Model, rows: int | None, default_rows: int, size: int) 
     for spec in model_inputs(model):
         if spec.sizes is None or (spec.is_parameter and not is_float(spec.dtype)):
             raise InputError(f"no random value can stand for the input {spec!r}. Use Session.profile with your own")
-        first = (spec.sizes[0] or default_rows,) if spec.sizes else ()
-        shape = (
-            *((rows,) if rows and first and not spec.is_parameter else first),
-            *(n or size for n in spec.sizes[1:]),
-        )
+        shape = tuple(n or (size if axis else default_rows) for axis, n in enumerate(spec.sizes))
+        if rows and shape and not spec.is_parameter:
+            shape = rows, *shape[1:]
         top = 256 if spec.dtype == np.uint8 else 2  # pixels, or else indices and masks
         with _allocating(shape):
-            drawn = (
-                random.standard_normal(shape, np.float32) if is_float(spec.dtype) else random.integers(0, top, shape)
-            )
+            floats = is_float(spec.dtype)
+            drawn = random.standard_normal(shape, np.float32) if floats else random.integers(0, top, shape)
             batch[spec.name] = np.asarray(drawn, spec.dtype)
     return batch

@@ -47,7 +47,7 @@ class SuiteRunner:
         self._dtype = FLOAT16 if self._resident and precision == "fp16" else FLOAT32
         self._batch_size, self._layout = batch_size, layout
         self._effort = QUICK if quick else THOROUGH
-        self._copy_seconds: dict[int, float] = {}
+        self._copy_seconds = functools.cache(self._time_copy)
         self._peers, absent = find_peers(chosen, precision, self._effort)
         self.setup = BenchSetup(
             device=chosen.name,
@@ -98,7 +98,7 @@ class SuiteRunner:
             result,
             seconds=seconds,
             speed_ratios={name: seconds[name] / seconds[OWN] for name in peers},
-            copy_fraction=self._time_copy(nbytes) / seconds[OWN] if self._resident and layer.memory_bound else None,
+            copy_fraction=self._copy_seconds(nbytes) / seconds[OWN] if self._resident and layer.memory_bound else None,
         )
 
     def _own_side(self, workload: Workload) -> Side:
@@ -121,10 +121,8 @@ class SuiteRunner:
 
     def _time_copy(self, moved_bytes: int) -> float:
         """A copy reads each byte and writes it, so one of half the size moves as many."""
-        if moved_bytes not in self._copy_seconds:
-            copies = self._engine.time_copy(moved_bytes // 2, _WARM_UP_CALLS + self._effort.block_calls)
-            self._copy_seconds[moved_bytes] = statistics.median(copies[_WARM_UP_CALLS:])
-        return self._copy_seconds[moved_bytes]
+        copies = self._engine.time_copy(moved_bytes // 2, _WARM_UP_CALLS + self._effort.block_calls)
+        return statistics.median(copies[_WARM_UP_CALLS:])
 
 
 def default_batch_size(device: Device) -> int:

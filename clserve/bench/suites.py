@@ -87,17 +87,9 @@ def _conv_bn(
         weight = rng.standard_normal((filters, channels // groups, kernel, kernel), np.float32)
         gamma, var = rng.uniform(0.5, 1.5, (2, filters))
         beta, mean = rng.normal(0, 0.1, (2, filters))
-        return ops.ConvBN(
-            weight=weight * weight[0].size ** -0.5,
-            gamma=gamma,
-            beta=beta,
-            mean=mean,
-            var=var,
-            stride=(stride, stride),
-            padding=((kernel // 2,) * 2,) * 2,
-            groups=groups,
-            activation=activation,
-        )
+        batch_norm = {"gamma": gamma, "beta": beta, "mean": mean, "var": var}
+        geometry: dict[str, Any] = {"stride": stride, "padding": kernel // 2, "groups": groups}
+        return ops.ConvBN(weight=weight * weight[0].size ** -0.5, activation=activation, **batch_norm, **geometry)
 
     return LayerCase(f"{kernel}x{kernel}/{stride} {channels}->{filters} at {size}", (channels, size, size), make_op)
 

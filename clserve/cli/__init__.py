@@ -1,1 +1,1 @@
-"""The `clserve` command. Each subcommand has a file, and imports what is heavy only when it runs."""
+"""The `clserve` command. A subcommand imports what is heavy only when it runs."""

@@ -10,8 +10,15 @@ from typing import Annotated
 
 import typer
 
-from clserve.cli.options import DeviceOption, LayoutChoice, PrecisionChoice, PrecisionOption, SizeOption
-from clserve.cli.output import JsonFlag, print_json
+from clserve.cli.common import (
+    DeviceOption,
+    JsonFlag,
+    LayoutChoice,
+    PrecisionChoice,
+    PrecisionOption,
+    SizeOption,
+    print_json,
+)
 from clserve.errors import Error
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from clserve.cli.output import JsonFlag, print_json
+from clserve.cli.common import JsonFlag, print_json
 from clserve.errors import Error, InputError, SpecError, UnsupportedModel
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def _spec(paths: list[str], config: str | None, flags: dict[str, Any]) -> "JobSp
 
 def _check_machine() -> None:
     from clserve.cluster.sharing import check_platform
-    from clserve.doctor.storage import check_shared_memory
+    from clserve.doctor.checks import check_shared_memory
 
     check_platform()
     if (finding := check_shared_memory()).status == "warning":

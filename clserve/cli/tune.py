@@ -8,8 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from clserve.cli.options import DeviceOption, LayoutChoice, PrecisionChoice, PrecisionOption, SizeOption
-from clserve.cli.output import JsonFlag, print_json, print_table
+from clserve.cli.common import (
+    DeviceOption,
+    JsonFlag,
+    LayoutChoice,
+    PrecisionChoice,
+    PrecisionOption,
+    SizeOption,
+    print_json,
+    print_table,
+)
 
 if TYPE_CHECKING:
     from clserve.runtime.tuner import Tuning
@@ -66,9 +74,8 @@ def _progress() -> Iterator[Callable[[int, int], None]]:
     if not console.is_interactive:
         yield lambda done, total: typer.echo(f"Layer {done + 1} of {total}", err=True)
         return
-    with Progress(
-        "Layers", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=console, transient=True
-    ) as bar:
+    columns = "Layers", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

@@ -1,15 +1,26 @@
 """Every check, in order."""
 
+import contextlib
+import shutil
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
 
 from clserve.doctor import CheckResult
 from clserve.doctor.gpus import check_gpus
-from clserve.doctor.runner import ProbeResult, ProbeRunner
-from clserve.doctor.storage import check_cache, check_shared_memory
+from clserve.doctor.probe import ProbeResult, ProbeRunner
 from clserve.runtime.device.description import is_simulator
 from clserve.runtime.device.icd import icd_files
 from clserve.runtime.devices import NO_DRIVER_ADVICE, Device
+from clserve.runtime.folders import programs_folder
 from clserve.runtime.pocl.linker import LINKER_ADVICE, LinkerError
+
+_LARGE_PROGRAM_BYTES = 1 << 20
+# Ray's object store takes this share of the memory. If /dev/shm has less, up to this size, it uses the disk.
+_STORE_SHARE = 0.3
+_STORE_BYTES = 10**10
 
 
 def run_checks(timeout: float) -> Iterator[CheckResult]:
@@ -63,3 +74,41 @@ def _check_pool(result: ProbeResult) -> CheckResult:
         return CheckResult("pool", "ok", f"a private Ray started, and its worker ran a batch on {result.value}")
     advice = "Ray needs a loopback interface, a writable TMPDIR and free memory. `clserve.Session` works without Ray"
     return CheckResult("pool", "error", f"a pool failed to run a batch: {result.error}", advice)
+
+
+def check_cache() -> CheckResult:
+    folder = programs_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_LARGE_PROGRAM_BYTES))
+    except OSError as error:
+        message = f"{folder} cannot be written ({error.strerror}), so each process compiles what is not there already"
+        return CheckResult("cache", "warning", message, "Set CLSERVE_CACHE_DIR to a writable folder with free space")
+    return CheckResult("cache", "ok", f"{folder} is writable")
+
+
+def check_shared_memory() -> CheckResult:
+    try:
+        free = shutil.disk_usage("/dev/shm").free
+    except OSError:
+        return CheckResult("shared_memory", "skipped", "this system has no /dev/shm")
+    wanted = min(_STORE_SHARE * _memory_bytes(), _STORE_BYTES)
+    if free >= wanted:
+        return CheckResult("shared_memory", "ok", f"/dev/shm has {free / 2**30:.1f} GiB free")
+    gibibytes = int(wanted / 2**30) + 1
+    return CheckResult(
+        "shared_memory",
+        "warning",
+        f"/dev/shm has only {free >> 20} MiB free, so a pool may pass its batches through the disk, which is slow",
+        f"Enlarge it: `docker run --shm-size={gibibytes}g`, an emptyDir with `medium: Memory` in Kubernetes, "
+        f"or `mount -o remount,size={gibibytes}G /dev/shm`",
+    )
+
+
+def _memory_bytes() -> int:
+    limits = [int(psutil.virtual_memory().total)]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's, under cgroups 2 and 1
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)

@@ -15,13 +15,13 @@ from clserve.jobs.execution.pipeline import Job, Pipeline
 from clserve.jobs.output.failures import FailureLog
 from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.manifest import read_manifest
-from clserve.jobs.output.writer import PartWriter
+from clserve.jobs.output.parts import PartWriter
 from clserve.jobs.planning.changes import ChangeDetector
 from clserve.jobs.planning.model import load_model
 from clserve.jobs.planning.plan import JobPlan, make_plan
 from clserve.jobs.planning.resuming import resume
 from clserve.jobs.progress import show_progress
-from clserve.jobs.sources.formats import open_source
+from clserve.jobs.sources.listing import open_source
 from clserve.jobs.sources.source import Source
 from clserve.jobs.spec import JobSpec, pool_arguments
 from clserve.jobs.storage import StoragePath, locate, reason

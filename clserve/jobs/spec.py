@@ -14,9 +14,8 @@ from clserve.ops import Normalize, Op
 from clserve.ops.frozen import Frozen
 from clserve.ops.spec import Layout
 from clserve.specs.arguments import validated
-from clserve.specs.entries import Entries
-from clserve.specs.problems import at, brief
-from clserve.specs.syntax import parse
+from clserve.specs.problems import Entries, at, brief
+from clserve.specs.syntax import parse_file
 from clserve.workers.settings import Settings
 
 VERSION = 1
@@ -147,10 +146,7 @@ def pool_arguments(spec: JobSpec) -> dict[str, Any]:
 
 
 def _read_fields(file: Path) -> Entries:
-    try:
-        fields = parse(file.read_bytes(), file.suffix)
-    except OSError as error:
-        raise SpecError(f"cannot be read: {error.strerror}") from error
+    fields = parse_file(file)
     if not isinstance(fields, Entries):
         raise SpecError(f"expected a mapping with `model`, `input` and `output`, got {brief(fields)}")
     if isinstance(version := fields.get("version"), int) and version > VERSION:

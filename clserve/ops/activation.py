@@ -1,4 +1,4 @@
-"""The function that a convolution applies, once, to its finished sum."""
+"""The activation function that a convolution applies to its result."""
 
 import math
 from typing import Annotated, Literal, Self

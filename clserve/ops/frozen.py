@@ -36,13 +36,10 @@ class Frozen(BaseModel):
         return self._size
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        return type(self)(**{**self._given(), **(update or {})})
+        return type(self)(**{**given_fields(self), **(update or {})})
 
     def copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:  # type: ignore[override]
         return self.model_copy(update=update)
-
-    def _given(self) -> dict[str, Any]:
-        return given_fields(self)
 
     def __copy__(self) -> Self:
         return self
@@ -51,7 +48,7 @@ class Frozen(BaseModel):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _validated, (type(self), self._given())
+        return _validated, (type(self), given_fields(self))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Frozen) and self.fingerprint == other.fingerprint
@@ -60,7 +57,7 @@ class Frozen(BaseModel):
         return hash(self.fingerprint)
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
-        for field, value in self._given().items():
+        for field, value in given_fields(self).items():
             yield field, _ArraySummary(value) if isinstance(value, np.ndarray) else value
 
 

@@ -72,10 +72,6 @@ class WindowPooling(Pooling):
                     raise ValueError(f"padding of {before} leaves the first window with no real element")
         return self
 
-    @property
-    def _counts_padding(self) -> bool:
-        return False
-
     def _axes(self, sizes: Pair) -> Axes:
         return slide(sizes, self.kernel_size, self.stride, self.dilation, self.padding, self.ceil_mode)
 
@@ -106,7 +102,7 @@ class WindowPooling(Pooling):
             return largest if x.dtype.kind == "f" else largest.astype(x.dtype)
 
         wide = _widened(x)
-        if self._counts_padding:
+        if isinstance(self, _SummingPooling) and self.count_include_pad:
             pads = [(0, 0), (0, 0), (down.before, down.after), (across.before, across.after)]
             wide = np.pad(wide, pads, constant_values=self.zero_point)
             axes = down._replace(size=wide.shape[2], before=0), across._replace(size=wide.shape[3], before=0)
@@ -118,10 +114,6 @@ class WindowPooling(Pooling):
 
 class _SummingPooling(WindowPooling):
     count_include_pad: Flag = True
-
-    @property
-    def _counts_padding(self) -> bool:
-        return self.count_include_pad
 
 
 class MaxPool(WindowPooling):

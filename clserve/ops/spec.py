@@ -74,7 +74,7 @@ def image_shape(x: Spec, channels: int | None = None) -> tuple[int, int, int, in
 
 def float_result(dtype: np.dtype) -> np.dtype:
     """The dtype that a floating-point layer returns for an input of this dtype."""
-    if dtype in (FLOAT16, FLOAT32, FLOAT64):
+    if is_float(dtype):
         return FLOAT16 if dtype == FLOAT16 else FLOAT32
     advice = "Put ops.Normalize in front of it, or convert" if dtype.kind in "iub" else "Convert"
     raise InputError(f"expected float16, float32 or float64, got {dtype}. {advice} the batch with astype('float32')")

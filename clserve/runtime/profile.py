@@ -48,10 +48,9 @@ class Profile:
         from rich.table import Column, Table
         from rich.text import Text
 
+        names = Column("Layers", overflow="fold"), Column("Family", no_wrap=True)
         figures = (Column(title, justify="right", no_wrap=True) for title in ("us", "Share", "GFLOP/s", "GB/s"))
-        table = Table(
-            Column("Layers", overflow="fold"), Column("Family", no_wrap=True), *figures, box=None, pad_edge=False
-        )
+        table = Table(*names, *figures, box=None, pad_edge=False)
         total = self.seconds or 1
         for row in self:
             speeds = f"{row.gflops:,.1f}" if row.flops else "", f"{row.gbps:,.1f}"

@@ -1,4 +1,4 @@
-"""The engine in the caller's own process."""
+"""`Session`: runs ops on one device, in the caller's own process."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,11 @@ class Session:
     """
 
     def __init__(self, device: str | int | Device = "auto", precision: Precision = "fp32") -> None:
-        self._engine = open_engine(device, precision)
+        check_precision(precision)
+        chosen = matching_devices(device.index if isinstance(device, Device) else device, devices())[0]
+        from clserve.runtime.engine import Engine
+
+        self._engine = Engine(chosen, precision)
         self._precision = precision
 
     @property
@@ -41,16 +45,6 @@ class Session:
 
     def __repr__(self) -> str:
         return f"Session(device={self.device.name!r}, precision={self.precision!r})"
-
-
-def open_engine(device: str | int | Device, precision: Precision) -> "Engine":
-    """A session's engine without the session, for the package's own callers."""
-    check_precision(precision)
-    chosen = matching_devices(device.index if isinstance(device, Device) else device, devices())[0]
-
-    from clserve.runtime.engine import Engine
-
-    return Engine(chosen, precision)
 
 
 def engine_of(session: Session) -> "Engine":

@@ -117,12 +117,10 @@ def tune(
     everywhere = choices_of(op, batch, layout, engine.target)
     counts = Counter(choice.layer for choice in everywhere)
     choices = {choice.layer: choice for choice in everywhere if len(choice.tiles) > 1}
-    costs = {
-        layer: _fastest(engine, LayerBenchmark(engine, each).call(each.tiles[0]))
-        if time.monotonic() < deadline
-        else 0.0
-        for layer, each in choices.items()
-    }
+    costs = dict.fromkeys(choices, 0.0)
+    for layer, choice in choices.items():
+        if time.monotonic() < deadline:
+            costs[layer] = _fastest(engine, LayerBenchmark(engine, choice).call(choice.tiles[0]))
 
     findings: list[LayerTuning] = []
     for layer in sorted(choices, key=lambda layer: -counts[layer] * costs[layer]):

@@ -8,8 +8,7 @@ from pydantic import ValidationError
 from clserve.errors import SpecError
 from clserve.ops import Quantization
 from clserve.ops.frozen import Frozen
-from clserve.specs.entries import Entries
-from clserve.specs.problems import at, brief, suggestion
+from clserve.specs.problems import Entries, at, brief, suggestion
 from clserve.specs.schema import ARRAY_FIELDS, INLINE_DTYPES, NESTED_MODELS, NON_FINITE, UNBOUNDED_FIELDS
 from clserve.specs.tensors import TensorFiles
 
@@ -22,9 +21,7 @@ def validated(model: type[FrozenT], arguments: dict[str, Any]) -> FrozenT:
     except ValidationError as error:
         problems: list[str] = []
         for detail in error.errors():
-            if (
-                problems and detail["type"] == "too_short"
-            ):  # a side effect of an invalid item, which is already reported
+            if problems and detail["type"] == "too_short":  # caused by an invalid item that is already reported
                 continue
             field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in detail["loc"])
             problem = detail["msg"].removeprefix("Value error, ")

@@ -6,10 +6,9 @@ from clserve.errors import SpecError
 from clserve.ops import Op, Sequential
 from clserve.ops.limits import MAX_LAYERS, MAX_NESTING
 from clserve.specs.arguments import ArgumentReader, validated
-from clserve.specs.entries import TOO_DEEP, Entries
-from clserve.specs.problems import at, brief, layer_location, suggestion
+from clserve.specs.problems import TOO_DEEP, Entries, at, brief, layer_location, suggestion
 from clserve.specs.schema import HEADER_KEYS, OPS, VERSION
-from clserve.specs.syntax import parse
+from clserve.specs.syntax import parse_file
 from clserve.specs.tensors import TensorFiles
 
 
@@ -26,11 +25,7 @@ def read_spec(path: Path) -> Op:
 
 def read_document(path: Path) -> Entries:
     """The plain data of a spec whose version this release reads."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise SpecError(f"cannot be read: {error.strerror}") from error
-    document = parse(content, path.suffix)
+    document = parse_file(path)
     if not isinstance(document, Entries):
         raise SpecError(f"expected a mapping with `version` and either `op` or `layers`, got {brief(document)}")
     if "version" not in document:

@@ -66,9 +66,7 @@ def _weights_path(spec: Path, content: bytes) -> Path:
     """A name that is free, or that already holds these very bytes."""
     stem = f"{spec.name[:_PREFIX_LENGTH]}.{_digest(content)}"
     paths = (spec.with_name(f"{stem}{f'-{number}' if number else ''}.safetensors") for number in itertools.count())
-    return next(
-        path for path in paths if not os.path.lexists(path) or (path.is_file() and path.read_bytes() == content)
-    )
+    return next(new for new in paths if not os.path.lexists(new) or (new.is_file() and new.read_bytes() == content))
 
 
 def _digest(content: bytes) -> str:

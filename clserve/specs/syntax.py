@@ -1,14 +1,21 @@
 """Parses and renders a spec as JSON or YAML, according to its extension."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from clserve.errors import SpecError
-from clserve.specs.entries import MAX_DEPTH, TOO_DEEP, Entries
-from clserve.specs.problems import refuse_lfs_pointer, syntax_error
+from clserve.specs.problems import MAX_DEPTH, TOO_DEEP, Entries, refuse_lfs_pointer, syntax_error
 from clserve.specs.yaml_syntax import format_yaml, parse_yaml
 
 SPEC_SUFFIXES = (".json", ".yaml", ".yml")
+
+
+def parse_file(path: Path) -> object:
+    try:
+        return parse(path.read_bytes(), path.suffix)
+    except OSError as error:
+        raise SpecError(f"cannot be read: {error.strerror}") from error
 
 
 def parse(content: bytes, suffix: str) -> object:

@@ -13,8 +13,7 @@ import yaml
 
 from clserve.errors import SpecError
 from clserve.ops.limits import MAX_LAYERS
-from clserve.specs.entries import MAX_DEPTH, TOO_DEEP, Entries
-from clserve.specs.problems import syntax_error
+from clserve.specs.problems import MAX_DEPTH, TOO_DEEP, Entries, syntax_error
 
 MAX_ALIASED_VALUES = 100 * MAX_LAYERS
 

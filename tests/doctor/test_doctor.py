@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from clserve.cli.main import app
 from clserve.doctor.gpus import check_gpus
-from clserve.doctor.runner import ProbeResult, ProbeRunner
+from clserve.doctor.probe import ProbeResult, ProbeRunner
 from tests.support.made_up import CPU, NVIDIA
 from tests.support.processes import register, with_linker, with_mounts, without_drivers, without_linker
 from tests.support.workload import wait_until

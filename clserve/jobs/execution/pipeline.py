@@ -25,8 +25,7 @@ from clserve.jobs.execution.retry import JobRetryPolicy, raise_if_cluster_failed
 from clserve.jobs.execution.write_buffer import ComputedBatch, PendingPart, WriteBuffer
 from clserve.jobs.output.failures import FailureLog
 from clserve.jobs.output.lease import Lease
-from clserve.jobs.output.parts import LEDGER
-from clserve.jobs.output.writer import PartWriter, WriteTask
+from clserve.jobs.output.parts import LEDGER, PartWriter, WriteTask
 from clserve.jobs.planning.plan import JobPlan
 from clserve.jobs.sources.source import Prefetched, Source
 from clserve.jobs.storage import StoragePath

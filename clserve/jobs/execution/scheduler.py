@@ -18,7 +18,7 @@ from clserve.cluster.nodes import live_nodes, local_store_bytes
 from clserve.cluster.ray_internals import object_location
 from clserve.jobs.execution import tasks
 from clserve.jobs.execution.task_monitor import TaskMonitor
-from clserve.jobs.output.writer import PartWriter, WriteTask
+from clserve.jobs.output.parts import PartWriter, WriteTask
 from clserve.jobs.sources.source import ReadTask
 from clserve.jobs.storage import StoragePath
 from clserve.jobs.storage.outages import is_transient

@@ -11,7 +11,7 @@ from clserve.jobs.sources.source import ReadTask
 from clserve.jobs.storage import StoragePath
 
 if TYPE_CHECKING:
-    from clserve.jobs.output.writer import PartWriter, WriteTask
+    from clserve.jobs.output.parts import PartWriter, WriteTask
 
 _unpickle_once = functools.lru_cache(4)(pickle.loads)
 

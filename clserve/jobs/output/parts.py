@@ -1,8 +1,9 @@
-"""The output's Parquet files. Each footer has a ledger: the stat hash and checksum of each row's input."""
+"""Writes and reads the output's parts. Each footer has a ledger: the stat hash and checksum of each row's input."""
 
 import base64
 import io
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clserve.jobs.storage import StoragePath
-from clserve.jobs.storage.arrow import numbers
+from clserve.jobs.storage.arrow import numbers, texts
 from clserve.jobs.storage.footers import column_chunks
+from clserve.jobs.transforms.columns import ColumnEncoder
+from clserve.jobs.transforms.image_files import ImageEncoder
+from clserve.ops.batches import Batch
 
 LEDGER = np.dtype([("stat_hash", "<u8"), ("checksum", "<u4")])
 _JOB_KEY, _LEDGER_KEY, _FOOTER_KEY = b"clserve.job", b"clserve.ledger", b"clserve.footer"
@@ -74,3 +78,40 @@ def encode_rows_of(part: StoragePath, keep: np.ndarray) -> memoryview:
     with part.open() as opened, pq.ParquetFile(opened, page_checksum_verification=True) as parquet:
         table = parquet.read().filter(numbers(keep))
     return encode_part(table.replace_schema_metadata(None), job, ledger[keep])
+
+
+class WriteTask(NamedTuple):
+    staged: StoragePath  # where to write the part
+    ids: list[pa.Array]  # of each batch
+    ledger: np.ndarray
+
+
+class PartWriter(NamedTuple):
+    """The body of a write task: encodes results as a part, and stages it for the driver to commit."""
+
+    folder: StoragePath
+    job: str
+    columns: ColumnEncoder
+    images: ImageEncoder | None
+
+    def __call__(self, task: WriteTask, results: Sequence[Batch]) -> None:
+        batches = [self._batch(ids, result, task.staged) for ids, result in zip(task.ids, results, strict=True)]
+        task.staged.write(encode_part(pa.Table.from_batches(batches), self.job, task.ledger))
+
+    def _batch(self, ids: pa.Array, result: Batch, staged: StoragePath) -> pa.RecordBatch:
+        named = result if isinstance(result, dict) else {self.columns.outputs[0]: result}
+        rows = {name: named[name][: len(ids)] for name in self.columns.outputs}  # without the batch's padding
+        if self.images:
+            (pixels,) = rows.values()
+            columns = {"image": self._write_images(self.images, ids, pixels, staged.parent / f"{staged.name}.image")}
+        else:
+            columns = self.columns.encode(rows)
+        ids = ids.cast(pa.string()) if ids.type == pa.large_string() else ids
+        return pa.RecordBatch.from_arrays([ids, *columns.values()], ["id", *columns])
+
+    def _write_images(self, encoder: ImageEncoder, ids: pa.Array, images: np.ndarray, scratch: StoragePath) -> pa.Array:
+        """Returns their paths. They are written before the part, so that no row names a missing file."""
+        paths = [encoder.path(input_id) for input_id in ids.to_pylist()]
+        for path, image in zip(paths, images, strict=True):
+            (self.folder / path).replace_with(encoder.encode(image), scratch)
+        return texts(paths).cast(pa.string())

@@ -78,16 +78,10 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     if not adapter.op.rows_independent and not fixed_rows:
         logger.warning("%r may mix the rows of a batch, so a result can depend on its neighbours.", model.op.label)
         settings["batch_size"] = batch_size
-    return JobPlan(
-        adapter,
-        BatchReader(decoder, source.probes(sample), max_bytes, fixed_rows, min_rows),
-        columns,
-        images,
-        batch_size,
-        (adapted.input_bytes + adapted.result_bytes) * batch_size // rows,
-        sample,
-        Manifest(input=source.origin, settings=settings, columns=output_schema),
-    )
+    reader = BatchReader(decoder, source.probes(sample), max_bytes, fixed_rows, min_rows)
+    batch_bytes = (adapted.input_bytes + adapted.result_bytes) * batch_size // rows
+    manifest = Manifest(input=source.origin, settings=settings, columns=output_schema)
+    return JobPlan(adapter, reader, columns, images, batch_size, batch_bytes, sample, manifest)
 
 
 def _columns(spec: JobSpec, adapted: AdaptedOp, adapter: InputAdapter) -> ColumnEncoder:

@@ -1,4 +1,4 @@
-"""Finds the files that INPUT stands for: those of a folder, a glob or a list."""
+"""Turns a job's INPUT into a `Source`: finds the files of a folder, a glob or a list, and chooses their format."""
 
 import fnmatch
 import itertools
@@ -12,84 +12,104 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from clserve.errors import InputError
-from clserve.jobs.sources.source import FileListing, InputFormat
-from clserve.jobs.storage import MANIFEST, LocalPath, StoragePath, is_uri, locate
+from clserve.jobs.sources.files import IMAGES
+from clserve.jobs.sources.npy import NPY
+from clserve.jobs.sources.parquet import PARQUET
+from clserve.jobs.sources.source import FileListing, InputFormat, Source
+from clserve.jobs.spec import JobSpec
+from clserve.jobs.storage import MANIFEST, LocalPath, StoragePath, is_uri, locate, reason
 from clserve.jobs.storage.outages import map_with_retries
 
 logger = logging.getLogger(__name__)
+
+FORMATS = (IMAGES, NPY, PARQUET)  # the first is assumed for a list of files with unknown extensions
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 _WILDCARD = re.compile(r"[*?[]")
 _LOCAL_STATS_PER_CALL = 4096  # on a disk, handing each to a thread would take longer than the stat itself
 
 
-class FileLister:
-    def __init__(self, formats: Sequence[InputFormat]) -> None:
-        self._formats = formats
-        self._by_suffix = {suffix: each for each in formats for suffix in each.suffixes}
+def open_source(spec: JobSpec, model_inputs: Sequence[str]) -> Source:
+    try:
+        listing = list_files(spec.input)
+        name, has_columns = listing.format.name, listing.format.has_columns
+        if not has_columns and (spec.input_column or spec.id_column):
+            raise InputError(f"--input-column and --id-column are for Parquet, but the input is {name} files")
+        if not has_columns and len(model_inputs) > 1:
+            raise InputError(f"the model has the inputs {list(model_inputs)}. Give it Parquet, with a column for each")
+        source = listing.format.open(listing, spec, model_inputs)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or 'the input'}: {reason(error)}") from error
+    if not len(source):
+        raise InputError(f"the input {source.origin} has no rows")
+    return source
 
-    def list_files(self, given: str | tuple[str, ...]) -> FileListing:
-        if not isinstance(given, str):
-            # The origin is the paths' common folder, so that resuming notices the same files under other ids.
-            start = "".join(os.path.commonprefix(given).rpartition("/")[:2])  # noqa: RUF071  (cut at a slash)
-            return self._from_list(given, f"a list of files in {start or 'the working folder'}", [locate(".")])
-        path = locate(given)
-        match path.kind():
-            case "folder":
-                return self._from_folder(path, str(path), dict(path.walk(math.inf)))
-            case "file" if _suffix(path.name) in _LIST_SUFFIXES:
-                return self._from_list(_lines(path), str(path), [path.parent, locate(".")])
-            case "file" if found := self._by_suffix.get(_suffix(path.name)):
-                return FileListing(found, str(path.parent), path.parent, {path.name: path.stat_hash()}, path)
-            case "file":
-                expected = ", ".join(each.singular for each in self._formats)
-                raise InputError(f"the input {path} is not {expected} or a .txt list of files")
-        folder, files = _glob(path)
-        return self._from_folder(folder, str(path), files)
 
-    def _from_folder(self, folder: StoragePath, title: str, files: dict[str, int]) -> FileListing:
-        """Keeps the files of the commonest format. It skips jobs' outputs, unless `folder` itself is one."""
-        outputs = tuple(name.removesuffix(MANIFEST) or "_" for name in files if _is_manifest(name))
-        files = {name: stat for name, stat in files.items() if not name.startswith(outputs)} if outputs else files
-        chosen = self._commonest_format(files)
-        suffixes = chosen.suffixes if chosen else ()
-        others = Counter(suffix or "without an extension" for suffix in map(_suffix, files) if suffix not in suffixes)
-        named = ", ".join(f"{count:,} {suffix!a}" for suffix, count in others.most_common(5)).replace("'", "")
-        if chosen is None:
-            expected = " or ".join(", ".join(each.plural for each in self._formats).rsplit(", ", 1))
-            raise InputError(f"the input {title} has no {expected}" + f", only other files: {named}" * bool(others))
-        if others:
-            logger.warning("Leaving out the files in %s that are not %s files: %s.", title, chosen.name, named)
-            files = {name: stat for name, stat in files.items() if _suffix(name) in suffixes}
-        if chosen.has_columns:  # as for Arrow and Spark, `_temporary/` and the like are not part of a table
-            files = {name: stat for name, stat in files.items() if "/_" not in f"/{name}"} or files
-        return FileListing(chosen, str(folder), folder, files)
+def list_files(given: str | tuple[str, ...]) -> FileListing:
+    if not isinstance(given, str):
+        # The origin is the paths' common folder, so that resuming notices the same files under other ids.
+        start = "".join(os.path.commonprefix(given).rpartition("/")[:2])  # noqa: RUF071  (cut at a slash)
+        return _from_list(given, f"a list of files in {start or 'the working folder'}", [locate(".")])
+    path = locate(given)
+    match path.kind():
+        case "folder":
+            return _from_folder(path, str(path), dict(path.walk(math.inf)))
+        case "file" if _suffix(path.name) in _LIST_SUFFIXES:
+            return _from_list(_lines(path), str(path), [path.parent, locate(".")])
+        case "file" if found := _commonest_format([path.name]):
+            return FileListing(found, str(path.parent), path.parent, {path.name: path.stat_hash()}, path)
+        case "file":
+            expected = ", ".join(each.singular for each in FORMATS)
+            raise InputError(f"the input {path} is not {expected} or a .txt list of files")
+    folder, files = _glob(path)
+    return _from_folder(folder, str(path), files)
 
-    def _from_list(self, entries: Sequence[str], title: str, folders: Sequence[StoragePath]) -> FileListing:
-        """Each entry is an input, whatever its extension, and is its own id. `folders` are where it may start."""
-        names = list(dict.fromkeys(entries))
-        if not names:
-            raise InputError(f"the list {title} names no file")
-        if "\0" in names[0]:
-            raise InputError(f"{title} is not a list of paths, with one on each line")
-        if len(names) < len(entries):
-            logger.warning("%s repeats %d of its files. Each is run once.", title, len(entries) - len(names))
-        if uris := [name for name in names if is_uri(name)]:
-            if len(uris) < len(names) or not all(name.startswith("s3://") for name in names):
-                raise InputError(f"{title} must name only local paths, or only s3:// ones. It has {uris[0]!r}")
-            folders = [locate(names[0]) if isinstance(folders[0], LocalPath) else folders[0]]
-        folder = next((each for each in folders if any((each / name).stat_hash() for name in names[:20])), folders[0])
-        files = _stat_all(folder, names)
-        if not any(stat and (folder / name).kind() == "file" for name, stat in files.items()):
-            if (first := folder / names[0]).kind():  # raises if access is denied
-                raise InputError(f"the input lists folders, such as {first}. Name one folder, or a quoted glob with **")
-            raise InputError(f"the input lists no file that exists. The first would be {first}")
-        return FileListing(self._commonest_format(names) or self._formats[0], title, folder, files)
 
-    def _commonest_format(self, names: Iterable[str]) -> InputFormat | None:
-        counts = Counter(map(_suffix, names))
-        commonest = max(self._formats, key=lambda each: sum(counts[suffix] for suffix in each.suffixes))
-        return commonest if counts.keys() & commonest.suffixes else None
+def _from_folder(folder: StoragePath, title: str, files: dict[str, int]) -> FileListing:
+    """Keeps the files of the commonest format. It skips jobs' outputs, unless `folder` itself is one."""
+    outputs = tuple(name.removesuffix(MANIFEST) or "_" for name in files if _is_manifest(name))
+    files = {name: stat for name, stat in files.items() if not name.startswith(outputs)} if outputs else files
+    chosen = _commonest_format(files)
+    suffixes = chosen.suffixes if chosen else ()
+    others = Counter(suffix or "without an extension" for suffix in map(_suffix, files) if suffix not in suffixes)
+    named = ", ".join(f"{count:,} {suffix!a}" for suffix, count in others.most_common(5)).replace("'", "")
+    if chosen is None:
+        expected = " or ".join(", ".join(each.plural for each in FORMATS).rsplit(", ", 1))
+        raise InputError(f"the input {title} has no {expected}" + f", only other files: {named}" * bool(others))
+    if others:
+        logger.warning("Leaving out the files in %s that are not %s files: %s.", title, chosen.name, named)
+        files = {name: stat for name, stat in files.items() if _suffix(name) in suffixes}
+    if chosen.has_columns:  # as for Arrow and Spark, `_temporary/` and the like are not part of a table
+        files = {name: stat for name, stat in files.items() if "/_" not in f"/{name}"} or files
+    return FileListing(chosen, str(folder), folder, files)
+
+
+def _from_list(entries: Sequence[str], title: str, folders: Sequence[StoragePath]) -> FileListing:
+    """Each entry is an input, whatever its extension, and is its own id. `folders` are where it may start."""
+    names = list(dict.fromkeys(entries))
+    if not names:
+        raise InputError(f"the list {title} names no file")
+    if "\0" in names[0]:
+        raise InputError(f"{title} is not a list of paths, with one on each line")
+    if len(names) < len(entries):
+        logger.warning("%s repeats %d of its files. Each is run once.", title, len(entries) - len(names))
+    if uris := [name for name in names if is_uri(name)]:
+        if len(uris) < len(names) or not all(name.startswith("s3://") for name in names):
+            raise InputError(f"{title} must name only local paths, or only s3:// ones. It has {uris[0]!r}")
+        folders = [locate(names[0]) if isinstance(folders[0], LocalPath) else folders[0]]
+    folder = next((each for each in folders if any((each / name).stat_hash() for name in names[:20])), folders[0])
+    files = _stat_all(folder, names)
+    if not any(stat and (folder / name).kind() == "file" for name, stat in files.items()):
+        if (first := folder / names[0]).kind():  # raises if access is denied
+            raise InputError(f"the input lists folders, such as {first}. Name one folder, or a quoted glob with **")
+        raise InputError(f"the input lists no file that exists. The first would be {first}")
+    return FileListing(_commonest_format(names) or FORMATS[0], title, folder, files)
+
+
+def _commonest_format(names: Iterable[str]) -> InputFormat | None:
+    counts = Counter(map(_suffix, names))
+    commonest = max(FORMATS, key=lambda each: sum(counts[suffix] for suffix in each.suffixes))
+    return commonest if counts.keys() & commonest.suffixes else None
 
 
 def _glob(pattern: StoragePath) -> tuple[StoragePath, dict[str, int]]:

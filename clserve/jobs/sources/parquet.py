@@ -59,10 +59,8 @@ class ParquetSource(Source):
     def prefetch(
         self, inputs: np.ndarray, max_bytes: int, probes: Sequence[StoragePath], stop: threading.Event
     ) -> PrefetchedRows:
-        blocks = detect_outages(
-            functools.partial(read_blocks, tuple(self.columns.values()), self._runs(inputs)), probes
-        )
-        until_stopped = itertools.takewhile(lambda _: not stop.is_set(), blocks)
+        read = functools.partial(read_blocks, tuple(self.columns.values()), self._runs(inputs))
+        until_stopped = itertools.takewhile(lambda _: not stop.is_set(), detect_outages(read, probes))
         return PrefetchedRows.take(self.columns, inputs, until_stopped, max_bytes)
 
     def _group_of(self, index: int) -> RowGroup:

@@ -1,4 +1,4 @@
-"""FileSource and folders, on this machine or in an S3-compatible store."""
+"""Files and folders, on this machine or in an S3-compatible store."""
 
 import os
 import re

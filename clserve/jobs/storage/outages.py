@@ -134,9 +134,8 @@ def map_with_retries(
 
     try:
         while True:
-            ahead.extend(
-                (item, executor.submit(attempt, item)) for item in itertools.islice(remaining, 4 * threads - len(ahead))
-            )
+            more = itertools.islice(remaining, 4 * threads - len(ahead))
+            ahead.extend((item, executor.submit(attempt, item)) for item in more)
             if not ahead:
                 return
             yield retry(action, first_result)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -96,12 +95,8 @@ class InputAdapter:
     def _infer(self, op: Op, batch: dict[str | None, np.ndarray]) -> AdaptedOp:
         results = infer(op, describe(op, as_batch(op, batch.get(None, batch)), self.layout))
         named = results if isinstance(results, dict) else {self._output_name: results}
-        return AdaptedOp(
-            op,
-            named,
-            sum(array.nbytes for array in batch.values()),
-            sum(math.prod(result.shape) * result.dtype.itemsize for result in named.values()),
-        )
+        result_bytes = sum(result.size * result.dtype.itemsize for result in named.values())
+        return AdaptedOp(op, named, sum(array.nbytes for array in batch.values()), result_bytes)
 
     def _advice(self, schema: RowSchema) -> str:
         (_, shape, dtype), wanted = schema[0], next(iter(self.row_shapes.values()))

@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import shutil
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +13,12 @@ from cachetools import LRUCache
 
 from clserve.errors import DeviceError
 from clserve.kernels.launch import Program
-from clserve.runtime.build import pocl_files
 from clserve.runtime.build.disk_cache import DiskCache
-from clserve.runtime.device.opencl import cl, compiler_identity
-from clserve.runtime.folders import programs_folder
+from clserve.runtime.device.opencl import cl, compiler_identity, environment, is_pocl, scratch_folder
+from clserve.runtime.folders import ensure_scratch_folder, programs_folder
 from clserve.runtime.pocl import source as pocl_source
 from clserve.runtime.pocl.cpu_target import is_pip_build
-from clserve.runtime.pocl.linker import require_linker
+from clserve.runtime.pocl.linker import link_environment, require_linker
 
 ProgramSource = Literal["memory", "disk", "compiled"]
 _OPTIONS = "-cl-std=CL1.2 -w"
@@ -25,6 +26,12 @@ _IEEE_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"  # without it, a GPU's
 _MAX_IN_MEMORY = 512
 _BUILD_THREADS = 4  # NVIDIA's driver holds a lock for part of each build, so more gain nothing
 _HOPPER_ONLY = b"//SM90A "
+
+_POCL_FOLDER = re.compile(rb"[A-P]{2}/[A-P]{30,}")  # as the header of a binary names it
+_POCL_HEADER_BYTES = 128
+
+_pocl_lock = threading.Lock()  # equal programs share a folder, whichever session builds them
+_tracked: list[tuple[str, cl.Program]] = []
 
 
 class BuildError(DeviceError):
@@ -87,10 +94,10 @@ class Programs:
 
     def _compile(self, source: str) -> tuple[cl.Program, bytes]:
         source, option = pocl_source.with_own_declarations(source) if self._is_pip_pocl else (source, "")
-        with pocl_files.ready_to_build(self._device, from_source=True):
+        with _ready_to_build(self._device, from_source=True):
             built = _build(cl.Program(self._context, source), f"{self._options} {option}")
             binary = built.binaries[0]  # PoCL generates its machine code here
-            pocl_files.track(built, binary)
+            _track(built, binary)
         if _HOPPER_ONLY in binary:
             # NVIDIA's binary is PTX text. Its compiler targets sm_90, but its assembler takes sm_90a too.
             binary = re.sub(rb"\.target sm_90\b", b".target sm_90a", binary.rstrip(b"\0")).replace(_HOPPER_ONLY, b"")
@@ -98,9 +105,9 @@ class Programs:
         return built, binary
 
     def _load(self, binary: bytes) -> cl.Program:
-        with pocl_files.ready_to_build(self._device, from_source=False):
+        with _ready_to_build(self._device, from_source=False):
             built = _build(cl.Program(self._context, [self._device], [binary]), self._options)
-            pocl_files.track(built, binary)
+            _track(built, binary)
         return built
 
 
@@ -108,3 +115,33 @@ def _build(program: cl.Program, options: str) -> cl.Program:
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
         program.build(options.strip())
     return program
+
+
+@contextlib.contextmanager
+def _ready_to_build(device: cl.Device, from_source: bool) -> Iterator[None]:
+    """Wrap a build and its `_track` call in this. PoCL aborts if it cannot write its files, and never removes any."""
+    if not is_pocl(device.platform):
+        yield
+        return
+    with _pocl_lock:
+        ensure_scratch_folder(scratch_folder())
+        _remove_unused()
+        settings = {}
+        if from_source and is_pip_build(device.platform.version):  # a binary is already linked
+            require_linker()
+            settings = link_environment(scratch_folder())
+        with environment(**settings):
+            yield
+
+
+def _track(program: cl.Program, binary: bytes) -> None:
+    """Keeps the program's files for as long as it, or a kernel of it, is in use: a launch may read them."""
+    if binary.startswith(b"poclbin") and (folder := _POCL_FOLDER.search(binary[:_POCL_HEADER_BYTES])):
+        _tracked.append((folder[0].decode(), cl.Program.from_int_ptr(program.int_ptr)))
+
+
+def _remove_unused() -> None:
+    before = {folder for folder, _ in _tracked}
+    _tracked[:] = [entry for entry in _tracked if entry[1].get_info(cl.program_info.REFERENCE_COUNT) != 1]
+    for folder in before - {folder for folder, _ in _tracked}:
+        shutil.rmtree(scratch_folder() / folder, ignore_errors=True)

@@ -20,9 +20,8 @@ class Capacity(NamedTuple):
         """Why its tensors do not fit, or None if they do."""
         largest = max(memory.nbytes for memory in launch_list.memories)
         elements = max(launch_list.largest_grid, *(memory.elements for memory in launch_list.memories))
-        total = sum(memory.nbytes for memory in (*launch_list.inputs, *launch_list.outputs)) + sum(
-            launch_list.scratch.sizes
-        )
+        total = sum(memory.nbytes for memory in (*launch_list.inputs, *launch_list.outputs))
+        total += sum(launch_list.scratch.sizes)
         if largest > self.buffer_bytes:
             return f"a tensor takes {largest:,} bytes, and the device allocates at most {self.buffer_bytes:,} at once"
         if elements > MAX_ELEMENTS:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from clserve import InputError
-from clserve.jobs.sources import formats
+from clserve.jobs.sources import listing
 from clserve.jobs.sources.source import InputFormat, Source
 from clserve.jobs.storage import StoragePath
 from clserve.jobs.storage.arrow import numbers
@@ -38,7 +38,7 @@ def open_bytes(listing, spec, model_inputs):
 
 def test_a_new_format_is_listed_run_and_resumed(run, tmp_path, out, monkeypatch):
     raw = InputFormat("raw", "a .raw file", ".raw files", [".raw"], open_bytes)
-    monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, raw))
+    monkeypatch.setattr(listing, "FORMATS", (*listing.FORMATS, raw))
     write(tmp_path, {"x.raw": b"ab", "x.other": b"ab"})
     assert run(COPY, tmp_path / "x.raw").done == 2
     assert results(out) == {0: [[[97]]], 1: [[[98]]]}

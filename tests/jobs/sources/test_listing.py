@@ -5,14 +5,11 @@ import os
 import pytest
 
 from clserve import InputError
-from clserve.jobs.sources.formats import FORMATS
-from clserve.jobs.sources.listing import FileLister
+from clserve.jobs.sources.listing import list_files
 from tests.jobs.samples import write
 
 PHOTOS = ["A.JPG", "a b/x.jpeg", "café/x.jpeg", "猫/深い/[1].Png", "_first.webp"]
 HIDDEN = [".DS_Store", "._A.JPG", "a b/Thumbs.db", "__MACOSX/café/x.jpeg", ".cache/x.png"]
-
-list_files = FileLister(FORMATS).list_files
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from clserve import InputError, JobSpec
-from clserve.jobs.sources.formats import open_source
+from clserve.jobs.sources.listing import open_source
 from clserve.jobs.storage import LocalPath
 from tests.jobs.samples import COPY, assert_results, encoded, failures, pixels, results, saved
 from tests.support.text import parse

@@ -14,7 +14,7 @@ import clserve
 from clserve import InputError, JobSpec
 from clserve.jobs.output.parts import LEDGER, encode_part
 from clserve.jobs.planning.resuming import _index_or_error
-from clserve.jobs.sources.formats import open_source
+from clserve.jobs.sources.listing import open_source
 from clserve.jobs.storage import locate
 from tests.jobs.samples import COPY
 
