@@ -29,32 +29,25 @@ _DISTINCT_VALUES = 1_000_003  # a prime, so that no two rows or channels of a ba
 
 
 class SuiteRunner:
-    """`None` takes the default for the device and suite. `threads` needs a process that has not loaded OpenCL."""
+    """`None` takes the default for the device and suite."""
 
     def __init__(
-        self,
-        device: str = "auto",
-        precision: Precision = "fp32",
-        batch_size: int | None = None,
-        layout: Layout | None = None,
-        threads: int | None = None,
-        quick: bool = False,
+        self, device: Device, precision: Precision, batch_size: int | None, layout: Layout | None, quick: bool
     ) -> None:
-        chosen = choose_device(device, threads)
-        self._session = Session(chosen, precision)
+        self._session = Session(device, precision)
         self._engine = engine_of(self._session)
-        self._resident = chosen.kind == "gpu"
+        self._resident = device.kind == "gpu"
         self._dtype = FLOAT16 if self._resident and precision == "fp16" else FLOAT32
         self._batch_size, self._layout = batch_size, layout
         self._effort = QUICK if quick else THOROUGH
         self._copy_seconds = functools.cache(self._time_copy)
-        self._peers, absent = find_peers(chosen, precision, self._effort)
+        self._peers, absent = find_peers(device, precision, self._effort)
         self.setup = BenchSetup(
-            device=chosen.name,
+            device=device.name,
             precision=precision,
             dtype=self._dtype.name,
             resident=self._resident,
-            threads=None if self._resident else chosen.compute_units,
+            threads=None if self._resident else device.compute_units,
             peers={peer.name: peer.version for peer in self._peers},
             absent_peers=absent,
         )
@@ -130,6 +123,7 @@ def default_batch_size(device: Device) -> int:
 
 
 def choose_device(spec: str, threads: int | None) -> Device:
+    """`threads` needs a process that has not loaded OpenCL."""
     if threads:
         limit_cpu_threads(threads)
     device = matching_devices(spec, devices())[0]

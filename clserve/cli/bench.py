@@ -10,15 +10,8 @@ from typing import Annotated
 
 import typer
 
-from clserve.cli.common import (
-    DeviceOption,
-    JsonFlag,
-    LayoutChoice,
-    PrecisionChoice,
-    PrecisionOption,
-    SizeOption,
-    print_json,
-)
+from clserve.cli.options import DeviceOption, LayoutChoice, PrecisionChoice, PrecisionOption, SizeOption
+from clserve.cli.output import JsonFlag, print_json
 from clserve.errors import Error
 
 
@@ -63,14 +56,15 @@ def bench(
         report_model(bench_model(model, device, precision.value, batch_size, size, threads, quick), as_json)
         return
 
-    from clserve.bench.runner import SuiteRunner
+    from clserve.bench.runner import SuiteRunner, choose_device
     from clserve.bench.suites import select_layers
 
     selected = {suite.value: select_layers(suite.value, match, quick) for suite in suites or SuiteChoice}
     if not any(selected.values()):
         raise typer.BadParameter(f"no layer of {', '.join(selected)} has {match!r} in its name", param_hint="--match")
 
-    runner = SuiteRunner(device, precision.value, batch_size, layout.value if layout else None, threads, quick)
+    chosen = choose_device(device, threads)
+    runner = SuiteRunner(chosen, precision.value, batch_size, layout.value if layout else None, quick)
     if not as_json:
         print_setup(runner.setup)
     results = []

@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 from clserve.bench.results import MODEL_PEER, OWN, BenchSetup, LayerResult, ModelResult, SuiteResult
-from clserve.cli.common import print_json, print_table
+from clserve.cli.output import print_json, print_table
 from clserve.errors import Error
 
 

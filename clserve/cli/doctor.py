@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import clserve
-from clserve.cli.common import JsonFlag, print_json, print_table
+from clserve.cli.output import JsonFlag, print_json, print_table
 from clserve.doctor import CheckResult
 from clserve.runtime.devices import NO_DRIVER_ADVICE, Device
 

@@ -3,8 +3,8 @@
 import typer
 
 from clserve.cli.bench import bench
-from clserve.cli.common import with_plain_errors
 from clserve.cli.doctor import devices, doctor
+from clserve.cli.output import with_plain_errors
 from clserve.cli.run import run
 from clserve.cli.tune import tune
 

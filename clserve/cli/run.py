@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from clserve.cli.common import JsonFlag, print_json
+from clserve.cli.output import JsonFlag, print_json
 from clserve.errors import Error, InputError, SpecError, UnsupportedModel
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ def _in_words(summary: "JobSummary", output: str) -> str:
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """A machine that is being taken away sends SIGTERM first, which is time enough to write what is finished."""
+    """Treats SIGTERM as Ctrl-C, so that a job on a preempted machine writes the results that it has."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -135,7 +135,7 @@ def _interruptible() -> Iterator[None]:
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):
-            print(record.getMessage(), file=sys.stderr, flush=True)  # looked up now, since the bar replaces it
+            print(record.getMessage(), file=sys.stderr, flush=True)  # the progress bar replaces sys.stderr
 
 
 @contextlib.contextmanager

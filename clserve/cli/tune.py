@@ -8,16 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from clserve.cli.common import (
-    DeviceOption,
-    JsonFlag,
-    LayoutChoice,
-    PrecisionChoice,
-    PrecisionOption,
-    SizeOption,
-    print_json,
-    print_table,
-)
+from clserve.cli.options import DeviceOption, LayoutChoice, PrecisionChoice, PrecisionOption, SizeOption
+from clserve.cli.output import JsonFlag, print_json, print_table
 
 if TYPE_CHECKING:
     from clserve.runtime.tuner import Tuning

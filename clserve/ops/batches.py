@@ -55,22 +55,16 @@ def as_batch(op: _Op, batch: object) -> Batch:
     if names and isinstance(batch, Mapping) and set(batch) != set(names):
         raise InputError(f"{op.label} has the inputs {names}, but the batch is a dict with the keys {list(batch)}")
     if not op._takes_dict:
-        return _single_array(batch)
+        if isinstance(batch, Mapping) and len(batch) != 1:
+            raise InputError(f"this op has one input, but the batch is a dict with the keys {list(batch)}")
+        return _numbers(each(batch)[0], fewest_axes=1)
     if not isinstance(batch, Mapping) and len(names) != 1:
         raise InputError(f"{op.label} has several inputs. Pass a dict with the keys {names}")
     return {name: _numbers(batch[name] if isinstance(batch, Mapping) else batch, fewest_axes=0) for name in names}
 
 
-def _single_array(batch: object) -> np.ndarray:
-    """The batch as a NumPy array, which may share the caller's memory and have any strides."""
-    if isinstance(batch, Mapping):
-        if len(batch) != 1:
-            raise InputError(f"this op has one input, but the batch is a dict with the keys {list(batch)}")
-        (batch,) = batch.values()
-    return _numbers(batch, fewest_axes=1)
-
-
 def _numbers(given: object, fewest_axes: int) -> np.ndarray:
+    """As a NumPy array, which may share the caller's memory and have any strides."""
     if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
         raise InputError("expected a plain array, got one with masked elements. Pass batch.filled(value)")
     try:

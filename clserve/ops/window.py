@@ -1,12 +1,12 @@
 """Where a sliding window lies along one axis."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from clserve.errors import InputError
-from clserve.ops.fields import Pair
+from clserve.ops.fields import Padding, Pair
 from clserve.ops.limits import MAX_WINDOW, MAX_WINDOW_ELEMENTS
 
 
@@ -42,14 +42,7 @@ def check_window(kernel: Pair, dilation: Pair) -> None:
         raise ValueError(f"the window has {kernel[0] * kernel[1]} elements; the limit is {MAX_WINDOW_ELEMENTS}")
 
 
-def slide(
-    sizes: Pair,
-    kernel: Pair,
-    stride: Pair,
-    dilation: Pair,
-    padding: tuple[Pair, Pair] | Literal["same"],
-    ceil_mode: bool = False,
-) -> Axes:
+def slide(sizes: Pair, kernel: Pair, stride: Pair, dilation: Pair, padding: Padding, ceil_mode: bool = False) -> Axes:
     def along(index: int) -> Axis:
         size, step, reach = sizes[index], stride[index], span(kernel[index], dilation[index])
         if padding == "same":

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -160,8 +160,22 @@ def _search(engine: Engine, choice: TileChoice, count: int, deadline: float) -> 
     default = benchmark.call(choice.tiles[0])
     usual = _fastest(engine, default)
     finding = LayerTuning(choice.layer, count, usual, usual)
-    faster = sorted(_faster(engine, benchmark, choice, finding, deadline), key=lambda each: each[0])
-    for place, (_, tile, call) in enumerate(faster):
+    faster = []
+    for place, tile in enumerate(choice.tiles[1:], 1):
+        if time.monotonic() >= deadline:
+            finding.untried = len(choice.tiles) - place
+            break
+        try:
+            call = benchmark.call(tile)
+            seconds = _fastest(engine, call)
+        except DeviceError:  # a large tile may build, and yet need more registers or memory than the device has
+            finding.rejected.append(tile_name(tile))
+            continue
+        if seconds * _LEAST_GAIN < usual:
+            faster.append((seconds, tile_name(tile), call))
+
+    faster.sort(key=lambda each: each[0])
+    for place, (_, name, call) in enumerate(faster):
         if place and time.monotonic() >= deadline:  # the fastest is checked even so, or the search would be lost
             finding.untried += len(faster) - place
             break
@@ -169,26 +183,9 @@ def _search(engine: Engine, choice: TileChoice, count: int, deadline: float) -> 
         if after * _LEAST_GAIN > before:
             continue
         if benchmark.agree(call, default):
-            return replace(finding, default_seconds=before, seconds=after, tile=tile)
-        finding.rejected.append(tile)
+            return replace(finding, default_seconds=before, seconds=after, tile=name)
+        finding.rejected.append(name)
     return finding
-
-
-def _faster(
-    engine: Engine, benchmark: LayerBenchmark, choice: TileChoice, finding: LayerTuning, deadline: float
-) -> Iterator[tuple[float, str, PreparedCall]]:
-    for place, tile in enumerate(choice.tiles[1:], 1):
-        if time.monotonic() >= deadline:
-            finding.untried = len(choice.tiles) - place
-            return
-        try:
-            call = benchmark.call(tile)
-            seconds = _fastest(engine, call)
-        except DeviceError:  # a large tile may build, and yet need more registers or memory than the device has
-            finding.rejected.append(tile_name(tile))
-            continue
-        if seconds * _LEAST_GAIN < finding.default_seconds:
-            yield seconds, tile_name(tile), call
 
 
 def _fastest(engine: Engine, call: PreparedCall) -> float:

@@ -26,7 +26,7 @@ from clserve.workers.scheduling.retries import RetryDecision
 from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT, Settings
 from clserve.workers.submit.pending import PendingBatch, fetch_results, merge_payloads
 from clserve.workers.transport.messages import FailureReason, RunReport
-from clserve.workers.transport.parallel_copy import ParallelCopier
+from clserve.workers.transport.parallel_copy import copy_in_parallel
 from clserve.workers.transport.shared_memory import ShmBuffer, ShmBufferPool
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Supervisor:
         self.failure: Exception | None = None  # why the pool can do no more work
         self.actors = ActorPool(self, settings, connection, metrics)
         self.executor = CallbackExecutor()
-        self.buffers = ShmBufferPool(connection.private is not None, ParallelCopier(self.executor.submit).copy)
+        self.buffers = ShmBufferPool(connection.private is not None, partial(copy_in_parallel, self.executor.submit))
         self.ended = threading.Event()
         threading.Thread(target=self._run, name="clserve-pool", daemon=True).start()
 

@@ -1,13 +1,15 @@
 """The Ray actor of a worker: one engine, shared by the few threads that Ray calls it on."""
 
 import os
+import pickle
 import time
+import traceback
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import ray
 
-from clserve.errors import DeviceError
+from clserve.errors import DeviceError, Error
 from clserve.graph.target import Precision
 from clserve.ops.base import Op
 from clserve.ops.batches import Batch, as_batch, each, row_count
@@ -16,15 +18,7 @@ from clserve.workers.actors.placement import Placement
 from clserve.workers.actors.watchdog import ProgressRecorder, Watchdog
 from clserve.workers.transport import shared_memory
 from clserve.workers.transport.cache import MAX_OP_BYTES, MAX_OPS, LoadingCache
-from clserve.workers.transport.messages import (
-    Heartbeat,
-    OverdueBatch,
-    RunReport,
-    RunRequest,
-    Worker,
-    picklable,
-    timeout_error,
-)
+from clserve.workers.transport.messages import Heartbeat, OverdueBatch, RunReport, RunRequest, Worker, timeout_error
 
 if TYPE_CHECKING:
     from clserve.runtime.engine import PreparedCall
@@ -48,7 +42,7 @@ class EngineActor:
 
             self._engine = Engine(device, precision)
         except Exception as error:
-            return picklable(error)
+            return _picklable(error)
         return Worker(device, ray.get_runtime_context().get_node_id(), os.getpid())
 
     def watch(self) -> OverdueBatch | Heartbeat:
@@ -62,7 +56,7 @@ class EngineActor:
         try:
             memory = self._mappings.get(payload)
         except OSError as error:
-            return RunReport(error=picklable(error)), None
+            return RunReport(error=_picklable(error)), None
         report, result = self._run(request, shared_memory.view(memory, payload))
         return report, None if result is None else shared_memory.append(memory, payload, result) or result
 
@@ -73,14 +67,14 @@ class EngineActor:
             batch = as_batch(op, batch if request.batch_ref is None else ray.get(request.batch_ref))
             rows = row_count(batch)
         except ray.exceptions.RayTaskError as error:
-            return RunReport(error=picklable(error.cause)), None
+            return RunReport(error=_picklable(error.cause)), None
         except Exception as error:
-            return RunReport(error=picklable(error)), None
+            return RunReport(error=_picklable(error)), None
         with self._progress.working():
             try:
                 call = self._engine.prepare(op, batch, request.layout)
             except Exception as error:
-                return RunReport(error=picklable(error), rows=rows), None
+                return RunReport(error=_picklable(error), rows=rows), None
             shapes = (request.fingerprint, request.layout, *((x.shape, x.dtype) for x in each(batch)))
             return self._execute(request, call, shapes, rows, arrived)
 
@@ -94,7 +88,7 @@ class EngineActor:
         try:
             outcome = self._engine.execute(call, on_start)
         except Exception as error:
-            return RunReport(picklable(error), "device" if isinstance(error, DeviceError) else None, rows), None
+            return RunReport(_picklable(error), "device" if isinstance(error, DeviceError) else None, rows), None
         finally:
             self._watchdog.stop(request.batch_id)
             self._progress.stop(request.batch_id)
@@ -111,3 +105,14 @@ class EngineActor:
             memory_bytes=self._engine.memory_bytes,
         )
         return report, None if late else outcome.result
+
+
+def _picklable(error: Exception) -> Exception:
+    """A copy of the error that is sure to reach the driver. An unexpected error gets the worker's traceback."""
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = Error(f"{type(error).__name__}: {error}")
+    if not isinstance(error, Error):
+        copy.add_note("In the worker:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
+    return copy

@@ -32,15 +32,12 @@ class Metrics:
         def gauge(name: str, help_text: str, *labels: str) -> Gauge:
             return Gauge(f"clserve_{name}", help_text, labels, registry=registry)
 
+        def histogram(name: str, help_text: str, *labels: str) -> Histogram:
+            return Histogram(f"clserve_{name}", help_text, labels, registry=registry, buckets=_BUCKETS)
+
         self._batches = counter("batches", "Batches, at their final outcome.", "op", "worker", "status")
         self._items = counter("items", "Input rows, at their final outcome.", "op", "worker", "status")
-        self._seconds = Histogram(
-            "clserve_batch_seconds",
-            "Time of a successful batch in each phase.",
-            ("op", "phase"),
-            buckets=_BUCKETS,
-            registry=registry,
-        )
+        self._seconds = histogram("batch_seconds", "Time of a successful batch in each phase.", "op", "phase")
         self._queue_depth = gauge("queue_depth", "Batches that wait for a worker.")
         self._workers = gauge("workers", "Workers in each state.", "state")
         self._busy = counter("device_busy_seconds", "Time in kernels, by the device.", "worker", "device")

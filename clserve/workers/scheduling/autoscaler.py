@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from clserve.workers.actors.actor_pool import ActorPool
+from clserve.workers.actors.handle import WorkerHandle
 from clserve.workers.actors.placement import Placement
 from clserve.workers.scheduling.dispatcher import Dispatcher
 from clserve.workers.scheduling.node_watcher import NodeWatcher
@@ -52,14 +53,8 @@ class ScalingPolicy:
         return bool(self._samples) and self._samples[-1].time - self._last_overloaded <= SHRINK_AFTER_SECONDS
 
 
-class WorkerState(NamedTuple):
-    id: int
-    placement: Placement
-    ready: bool
-
-
 def reconcile(
-    workers: Sequence[WorkerState], wanted: Sequence[Placement], min_workers: int
+    workers: Sequence[WorkerHandle], wanted: Sequence[Placement], min_workers: int
 ) -> tuple[list[Placement], list[int]]:
     """The placements to fill and the workers to drain. `min_workers` ready ones stay until others have started."""
     missing, unwanted = Counter(wanted), []
@@ -89,8 +84,8 @@ class Autoscaler:
             logger.info("Going from %d workers to %d.", before, policy.target)
         if self._watcher:
             self._watcher.needs_nodes = policy.recently_overloaded and policy.target == len(placements)
-        states = [WorkerState(h.id, h.placement, h.ready) for h in actors.handles.values() if not h.draining]
-        missing, surplus = reconcile(states, placements[: policy.target], policy.min_workers)
+        staying = [handle for handle in actors.handles.values() if not handle.draining]
+        missing, surplus = reconcile(staying, placements[: policy.target], policy.min_workers)
         for handle in list(actors.handles.values()):
             handle.draining |= handle.id in surplus
             if handle.draining and (not handle.ready or dispatcher.drain_worker(handle.id)):

@@ -19,17 +19,13 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
 _MINIMAL_BUNDLE = {"CPU": 0.001}
+_PlanPlacements = Callable[[Sequence[ClusterNode]], list[Placement]]
 
 
 class NodeWatcher:
     """Has its own thread, since it waits for Ray. Any thread may read `placements` and set `needs_nodes`."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        nodes: Sequence[ClusterNode],
-        plan: Callable[[Sequence[ClusterNode]], list[Placement]],
-    ) -> None:
+    def __init__(self, connection: Connection, nodes: Sequence[ClusterNode], plan: _PlanPlacements) -> None:
         self._connection = connection
         self._plan = plan
         self._nodes: dict[str, ClusterNode | None] = {node.id: node for node in nodes}  # None until it has answered

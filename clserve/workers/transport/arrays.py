@@ -31,11 +31,9 @@ def inspect_batch(op: Op, batch: Batch, layout: Layout) -> BatchInfo:
     shapes = [*(array.shape for array in arrays), *(result.shape for result in results)]
     by_rows = rows > 0 and all(shape[:1] == (rows,) for shape in shapes)
     mergeable = by_rows and all(may_split_rows(op, array.ndim) for array in arrays)
-    return BatchInfo(
-        sum(array.nbytes for array in arrays),
-        sum(result.size * result.dtype.itemsize for result in results),
-        frozenset((name, x.shape[1:], x.dtype) for name, x in by_name(batch).items()) if mergeable else None,
-    )
+    result_bytes = sum(result.size * result.dtype.itemsize for result in results)
+    row_signature = frozenset((name, x.shape[1:], x.dtype) for name, x in by_name(batch).items())
+    return BatchInfo(sum(array.nbytes for array in arrays), result_bytes, row_signature if mergeable else None)
 
 
 def copy(batch: Batch) -> Batch:

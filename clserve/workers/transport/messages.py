@@ -1,12 +1,9 @@
 """The messages between a pool and its workers."""
 
-import pickle
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from clserve.errors import Error
 from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device
 
@@ -59,17 +56,6 @@ class Heartbeat(NamedTuple):
 class OverdueBatch(NamedTuple):
     batch_id: int
     timeout: float
-
-
-def picklable(error: Exception) -> Exception:
-    """A copy of the error that is sure to reach the driver. An unexpected error gets the worker's traceback."""
-    try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        copy = Error(f"{type(error).__name__}: {error}")
-    if not isinstance(error, Error):
-        copy.add_note("In the worker:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
-    return copy
 
 
 def timeout_error(timeout: float | None) -> TimeoutError:

@@ -11,29 +11,25 @@ _MAX_PARTS = 4
 _MIN_PART_BYTES = 4 << 20  # less is not worth waking a thread for
 
 
-class ParallelCopier:
-    """Thread-safe. The caller copies each part that no helper thread has started, so it never waits for a busy one."""
+def copy_in_parallel(submit: Callable[[Callable[[], None]], None], target: np.ndarray, source: np.ndarray) -> None:
+    """The caller copies each part that no helper thread has started, so it never waits for a busy one.
 
-    def __init__(self, submit: Callable[[Callable[[], None]], None]) -> None:
-        """`submit` gives a task to a helper thread. It must survive Ctrl-C, which `ThreadPoolExecutor` does not."""
-        self._max_parts = min(_MAX_PARTS, usable_cores())
-        self._submit = submit
-
-    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
-        count = min(self._max_parts, source.nbytes // _MIN_PART_BYTES)
-        if count < 2:
-            np.copyto(target, source)
-            return
-        axis = next((axis for axis, size in enumerate(source.shape) if size >= count), 0)
-        parts = list(map(_PartialCopy, np.array_split(target, count, axis), np.array_split(source, count, axis)))
-        try:
-            for part in parts[1:]:
-                self._submit(part.try_run)
-            for part in parts:
-                part.run()
-        finally:
-            for part in parts:
-                part.cancel()  # after Ctrl-C the caller may unmap the source, and a helper would crash on it
+    `submit` gives a task to a helper thread. It must survive Ctrl-C, which `ThreadPoolExecutor` does not.
+    """
+    count = min(_MAX_PARTS, usable_cores(), source.nbytes // _MIN_PART_BYTES)
+    if count < 2:
+        np.copyto(target, source)
+        return
+    axis = next((axis for axis, size in enumerate(source.shape) if size >= count), 0)
+    parts = list(map(_PartialCopy, np.array_split(target, count, axis), np.array_split(source, count, axis)))
+    try:
+        for part in parts[1:]:
+            submit(part.try_run)
+        for part in parts:
+            part.run()
+    finally:
+        for part in parts:
+            part.cancel()  # after Ctrl-C the caller may unmap the source, and a helper would crash on it
 
 
 class _PartialCopy:

@@ -1,9 +1,12 @@
 import itertools
+from collections import namedtuple
 
 import pytest
 
 from clserve.workers.actors.placement import Placement
-from clserve.workers.scheduling.autoscaler import LoadSample, ScalingPolicy, WorkerState, reconcile
+from clserve.workers.scheduling.autoscaler import LoadSample, ScalingPolicy, reconcile
+
+Handle = namedtuple("Handle", "id placement ready")
 
 A, B, C = (Placement("cpu", node) for node in "abc")
 
@@ -35,14 +38,14 @@ def test_it_shrinks_late_and_only_to_what_is_in_use(after):
 
 
 def test_missing_placements_are_filled():
-    assert reconcile([WorkerState(0, A, True)], [A, A, B], min_workers=1) == ([A, B], [])
+    assert reconcile([Handle(0, A, True)], [A, A, B], min_workers=1) == ([A, B], [])
 
 
 def test_of_two_workers_at_one_placement_the_one_still_starting_is_stopped():
-    assert reconcile([WorkerState(0, A, False), WorkerState(1, A, True)], [A], min_workers=1) == ([], [0])
+    assert reconcile([Handle(0, A, False), Handle(1, A, True)], [A], min_workers=1) == ([], [0])
 
 
 def test_workers_move_to_a_new_plan_but_the_minimum_stays_meanwhile():
-    assert reconcile([WorkerState(0, A, True), WorkerState(1, A, True)], [B, C], min_workers=1) == ([B, C], [1])
-    assert reconcile([WorkerState(0, A, True), WorkerState(1, B, False)], [B, C], min_workers=1) == ([C], [])
-    assert reconcile([WorkerState(0, A, True), WorkerState(1, B, True)], [B, C], min_workers=1) == ([C], [0])
+    assert reconcile([Handle(0, A, True), Handle(1, A, True)], [B, C], min_workers=1) == ([B, C], [1])
+    assert reconcile([Handle(0, A, True), Handle(1, B, False)], [B, C], min_workers=1) == ([C], [])
+    assert reconcile([Handle(0, A, True), Handle(1, B, True)], [B, C], min_workers=1) == ([C], [0])

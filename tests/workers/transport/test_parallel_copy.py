@@ -1,13 +1,14 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 from clserve.workers.callbacks import CallbackExecutor
 from clserve.workers.transport import parallel_copy, shared_memory
-from clserve.workers.transport.parallel_copy import ParallelCopier
+from clserve.workers.transport.parallel_copy import copy_in_parallel
 
 X = np.random.default_rng(0).integers(1, 256, (6, 7, 3, 50), np.uint8)
 
@@ -32,12 +33,12 @@ def executor():
 )
 def test_every_element_arrives(source, executor):
     target = np.zeros(source.shape, source.dtype)
-    ParallelCopier(executor.submit).copy(target, source)
+    copy_in_parallel(executor.submit, target, source)
     np.testing.assert_array_equal(target, source)
 
 
 def test_callers_share_the_helpers_that_fill_their_buffers(executor):
-    buffers = shared_memory.ShmBufferPool(True, ParallelCopier(executor.submit).copy)
+    buffers = shared_memory.ShmBufferPool(True, partial(copy_in_parallel, executor.submit))
     with ThreadPoolExecutor(6) as callers:
         loaded = list(callers.map(lambda number: buffers.store(X + number, 1 << 20), range(40)))
     np.testing.assert_equal(
@@ -56,7 +57,7 @@ def test_a_copy_waits_for_a_helper_that_is_under_way(monkeypatch, executor):
         copyto(*arrays)
 
     monkeypatch.setattr(np, "copyto", slow_in_helpers)
-    ParallelCopier(executor.submit).copy(target, X)
+    copy_in_parallel(executor.submit, target, X)
     found = target.copy()
     returned.set()
     np.testing.assert_array_equal(found, X)
@@ -64,7 +65,7 @@ def test_a_copy_waits_for_a_helper_that_is_under_way(monkeypatch, executor):
 
 def test_busy_helpers_hold_nothing_up_and_write_nothing_later():
     tasks, target = [], np.zeros_like(X)
-    ParallelCopier(tasks.append).copy(target, X)
+    copy_in_parallel(tasks.append, target, X)
     np.testing.assert_array_equal(target, X)
     target[...] = 0
     for task in tasks:
@@ -86,7 +87,7 @@ def test_helpers_end_while_a_signal_handler_holds_the_caller_in_a_copy(monkeypat
         copyto(*arrays)
 
     monkeypatch.setattr(np, "copyto", with_a_handler_in_the_second_part)
-    ParallelCopier(tasks.append).copy(target, X)
+    copy_in_parallel(tasks.append, target, X)
     assert stuck == [False]
     np.testing.assert_array_equal(target, X)
 
@@ -107,7 +108,7 @@ def test_no_helper_reads_the_source_after_an_interrupt(monkeypatch):
 
     monkeypatch.setattr(np, "copyto", interrupted_beside_a_slow_helper)
     with pytest.raises(KeyboardInterrupt):
-        ParallelCopier(tasks.append).copy(np.zeros_like(X), X)
+        copy_in_parallel(tasks.append, np.zeros_like(X), X)
     raised.set()
     helper.join()
     for task in tasks:

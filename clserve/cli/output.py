@@ -1,31 +1,15 @@
-"""What the commands share: options, and printing. Results go to standard output, and all else to standard error."""
+"""How commands print: results to standard output, all else to standard error, and never with Rich markup."""
 
 import functools
 import json
 from collections.abc import Callable, Iterable, Sequence
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from clserve.errors import Error
 
-
-class PrecisionChoice(StrEnum):
-    fp32 = "fp32"
-    tf32 = "tf32"
-    fp16 = "fp16"
-
-
-class LayoutChoice(StrEnum):
-    NCHW = "NCHW"
-    NHWC = "NHWC"
-
-
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-DeviceOption = Annotated[str, typer.Option(help="auto, cpu, gpu, part of a name, or an index.")]
-PrecisionOption = Annotated[PrecisionChoice, typer.Option(help="The lowest precision allowed inside a layer.")]
-SizeOption = Annotated[int, typer.Option(min=1, help="Size of a model's free axes after the batch.")]
 
 
 def with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
