@@ -1,7 +1,6 @@
 """Images as users bring them, and preprocessing as torchvision does it."""
 
 import struct
-import tracemalloc
 import zlib
 
 import imagecodecs
@@ -12,6 +11,7 @@ from PIL import Image, ImageFile, ImageOps
 from clserve import InputError
 from clserve.jobs.transforms.decoding import ArrayDecoder, ImageDecoder
 from tests.jobs.samples import encoded, pixels
+from tests.jobs.transforms.memory import decode_with_peak
 
 PIXELS = pixels(0, 12, 16)
 GREY = PIXELS[..., 0]
@@ -121,13 +121,9 @@ def bomb():
 @pytest.mark.parametrize("start", [b"iCCPname\0\0", b"zTXtComment\0\0", b"iTXtComment\0\1\0\0\0"])
 def test_png_metadata_that_is_not_used_is_not_decompressed(start, place, bomb):
     content = png_with(start + bomb, place)
-    decode(encoded(PIXELS))  # so that imports do not count
-    tracemalloc.start()
-    try:
-        np.testing.assert_array_equal(decode(content), PIXELS)
-        assert tracemalloc.get_traced_memory()[1] < 1 << 20
-    finally:
-        tracemalloc.stop()
+    pixels, peak = decode_with_peak(content, warm_up=encoded(PIXELS))
+    np.testing.assert_array_equal(pixels, PIXELS)
+    assert peak < 1 << 20
 
 
 @pytest.mark.parametrize("place", ["before", "after"])

@@ -3,7 +3,6 @@
 import io
 import itertools
 import struct
-import tracemalloc
 import zlib
 
 import numpy as np
@@ -14,6 +13,7 @@ from PIL import Image, ImageOps
 from clserve import InputError
 from clserve.jobs.transforms.decoding import ImageDecoder
 from tests.jobs.samples import encoded, pixels
+from tests.jobs.transforms.memory import decode_with_peak
 
 RGB = pixels(0, 19, 21)  # so that rows end within a byte, and tiles overhang
 GREY = RGB[..., 0]
@@ -309,14 +309,10 @@ def test_a_short_strip_in_a_whole_file_is_refused(dtype, compression):
 
 
 def peak_bytes_of_refusing(content, reason):
-    decode(tiff(widened(RGB, "f4"), compression="zlib"))  # so that imports do not count
-    tracemalloc.start()
-    try:
-        with pytest.raises(InputError, match=reason):
-            decode(content)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    error, peak = decode_with_peak(content, warm_up=tiff(widened(RGB, "f4"), compression="zlib"))
+    assert isinstance(error, InputError)
+    assert reason in str(error)
+    return peak
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
