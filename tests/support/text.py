@@ -20,6 +20,18 @@ def parse(graph, opset=18, **weights):
     return proto
 
 
+def model_of(text, inputs, opset=18, **weights):
+    """For "nodes => outputs" and a dict of example arrays, whose first axes are left free."""
+    body, _, outputs = text.rpartition("=>")
+    proto = parse(f"() => () {{{body}}}", opset, **weights)
+    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    for name, x in inputs.items():
+        element = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        proto.graph.input.append(onnx.helper.make_tensor_value_info(name, element, [None, *x.shape[1:]][: x.ndim]))
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name.strip()) for name in outputs.split(","))
+    return proto
+
+
 def expected(proto, *inputs):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

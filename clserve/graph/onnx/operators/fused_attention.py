@@ -107,6 +107,8 @@ def _attend(
         allowed = _allowed_keys(t, mask, q.shape[0], k.shape[2])
         biases.append(mask_bias(t, allowed, q.dtype, node.get("mask_filter_value", -10000.0)))
     if node.get("unidirectional") and q.shape[2] > 1:
+        if k.shape[2] != past + q.shape[2]:  # ONNX Runtime's result is then not causal
+            raise InputError(f"unidirectional attention needs a new key for each of its {q.shape[2]} queries")
         biases.append(band_bias(q, k, -math.inf, past))
     return merge_heads(t, attend(t, q, k, v, biases, node.get("scale") or None).output)
 

@@ -69,7 +69,7 @@ def gather_nd(t: Tracer, node: OnnxNode, x: Value, indices: Value) -> Value:
         return t.expand(t.reshape(x, [*varying, *rest]), grid + rest)
 
     flat = flat_index(t, [coordinates[axis] for axis in unpaired], sizes)
-    if not paired:
+    if x.data is not None and not paired:  # a table
         return t.expand(t.gather(t.reshape(x, (math.prod(sizes), *rest)), flat, 0, checked=True), grid + rest)
     lines = t.reshape(x, (math.prod(x.shape[: len(outer)]), math.prod(sizes), math.prod(rest)))
     y = _gather_elements(t, lines, _by_line(t, flat, grid, outer), 1)
