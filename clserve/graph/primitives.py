@@ -51,7 +51,7 @@ class Concat(Primitive):
 class Gather(Primitive):
     """The second input lists the indices."""
 
-    checked: bool = False  # they come from the batch, and one outside the axis is an error
+    checked: bool = False  # the indices come from the batch, so the kernel reports one that is outside the axis
 
     def output_axis(self, position: int, axis: int) -> int | None:
         return self.axes[0] if position else super().output_axis(position, axis)

@@ -137,7 +137,7 @@ class Tracer:
         return self.emit(p.ArgReduce((axis,), largest=largest, last=last), [x], resized(x.shape, axis, 1), INT64)
 
     def matmul(self, a: Value, b: Value) -> Value:
-        """Of matrices, or stacks of them. A constant `b` makes it a dense layer."""
+        """Multiplies matrices, or stacks of them. A constant `b` makes it a dense layer."""
         if a.shape[-1] != b.shape[-2]:
             raise InputError(f"the shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
         shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
@@ -177,14 +177,14 @@ def _primitive_of(op: Pad | Pooling | Normalize, x: Value) -> Primitive:
 
 
 def check_indices(indices: Value, size: int) -> None:
-    """As far as they are known."""
+    """Raises `InputError` if an index is known to be outside an axis of this size."""
     known = indices.data
     if indices.spec.size and (size == 0 or (known is not None and not -size <= known.min() <= known.max() < size)):
         raise InputError(f"an index is outside an axis of {size}")
 
 
 def _as_range(positions: np.ndarray) -> range | None:
-    """None unless they are evenly spaced."""
+    """The positions as a range, or None unless they are evenly spaced."""
     first = int(positions[0])
     step = int(positions[1]) - first if len(positions) > 1 else 1
     return range(first, first + step * len(positions), step) if step and (np.diff(positions) == step).all() else None

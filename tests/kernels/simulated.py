@@ -63,10 +63,10 @@ def every_kind_of_operator():
 
 
 def indices_from_the_batch():
-    body = """v, i = TopK(x, k) c = CumSum<reverse=1>(x, last) g = GatherElements<axis=3>(c, i)
+    body = """v, i = TopK(x, k) c = CumSum<reverse=1>(x, axis) g = GatherElements<axis=3>(c, i)
               s = ScatterElements<axis=3, reduction="add">(x, i, g) p = Slice(v, first, two, last)
               y = GridSample<mode="bilinear", padding_mode="reflection">(s, p) z = GridSample<mode="bicubic">(x, p)"""
-    numbers = {"k": [35], "last": [-1], "first": [0], "two": [2]}
+    numbers = {"k": [35], "axis": 3, "last": [-1], "first": [0], "two": [2]}
     return parse(f"(float[N,3,H,W] x) => (float[] y, float[] z, int64[] i) {{{body}}}", **numbers)
 
 

@@ -11,6 +11,7 @@ from tests.support.text import expected, model_of
 
 styles = pytest.mark.parametrize("style", ["native", "gpu"])
 PADDINGS = "zeros", "border", "reflection"
+MODES = "linear", *(pytest.param(mode, marks=pytest.mark.full) for mode in ("nearest", "cubic"))
 
 
 def sampler(x, grid, mode, padding, align_corners=0):
@@ -25,7 +26,7 @@ def check(style, x, grid, *settings):
 
 
 @styles
-@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("mode", MODES)
 def test_points_inside_and_outside_the_image(style, mode):
     x, grid = random_array(0, (2, 8, 5, 7)), 2 * random_array(1, (2, 9, 4, 2))
     for padding, align_corners in itertools.product(PADDINGS, (0, 1)):
@@ -33,12 +34,13 @@ def test_points_inside_and_outside_the_image(style, mode):
 
 
 @styles
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("padding", PADDINGS)
-def test_no_point_reads_outside_the_image(style, padding):
+def test_no_point_reads_outside_the_image(style, mode, padding):
     """The guard regions hold NaN."""
     x = random_array(0, (1, 8, 3, 1))
     grid = np.float32(list(itertools.product([np.nan, np.inf, -np.inf, 3e9, -1e30, 0], repeat=2)))[None, None]
-    y = guarded_session(style).run(clserve.load(sampler(x, grid, "cubic", padding)), {"x": x, "grid": grid})
+    y = guarded_session(style).run(clserve.load(sampler(x, grid, mode, padding)), {"x": x, "grid": grid})
     assert np.isfinite(y[..., ~np.isnan(grid[0, 0]).any(-1)]).all()
     assert np.isnan(y[..., 5]).all()
 

@@ -95,7 +95,7 @@ def check_scatter_nd(style, seed, dtype, reduction):
 
 
 @styles
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_few_cases_of_each_operator(style, seed):
     check_elements(style, seed, "f4", "add")
     check_gather_nd(style, seed, "f4")

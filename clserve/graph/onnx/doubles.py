@@ -1,7 +1,7 @@
 """Which of a model's float64 tensors really are float64 on the device. The others are computed as float32.
 
-They are those that hold 32-bit or 64-bit integers, those that an integer, a rounding or a comparison depends on, and
-what is computed from either.
+A tensor stays float64 if it holds 32-bit or 64-bit integers, if an integer, a rounding or a comparison depends on it,
+or if it is computed from such a tensor.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def mark_exact(nodes: Sequence[OnnxNode]) -> set[str]:
         else:
             node.feeds_wide_integer = not feeding.isdisjoint(node.outputs)
         passes_on = not exact.isdisjoint(node.outputs) and not OPERATORS[node.kind].float32_only
-        node.is_exact = is_discrete or passes_on or node.kind in (*_ROUNDINGS, "CastLike")  # which may give integers
+        node.is_exact = is_discrete or passes_on or node.kind in (*_ROUNDINGS, "CastLike")  # CastLike may give integers
         exact.update(node.inputs * node.is_exact)
         feeding.update(node.inputs * node.feeds_wide_integer)
     return exact

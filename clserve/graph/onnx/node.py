@@ -20,9 +20,10 @@ def standard_opset(imports: Iterable[OperatorSetIdProto]) -> int:
 
 
 def version_of(proto: NodeProto, opset: int) -> int | None:
-    """Of the standard's definition that holds for the node, if there is one.
+    """The version of the standard's definition that holds for the node, or None if the standard has none.
 
-    That is the first where the opset is older, as when ONNX Runtime writes LayerNormalization into opset 14.
+    An operator that is newer than the opset gets its first version, as when ONNX Runtime writes
+    LayerNormalization into opset 14.
     """
     versions = _versions().get(proto.op_type, []) if proto.domain in _STANDARD else []
     return max((version for version in versions if version <= opset), default=min(versions, default=None))
@@ -76,7 +77,7 @@ class OnnxNode:
         return output < len(self.outputs) and bool(self.outputs[output])
 
     def computed(self, declared: np.dtype) -> np.dtype:
-        """The dtype of a result that the model declares so."""
+        """The dtype in which to compute a result that the model declares as `declared`."""
         return FLOAT32 if declared == FLOAT64 and not self.is_exact else declared
 
 

@@ -21,7 +21,7 @@ def joined(a, b):
 BY_ROW = f"{ROWS} r = Unsqueeze(rows, second)"
 BEST = "m = ReduceMax<keepdims=0>(x, last) v, best = TopK(m, two)"
 BODIES = {
-    "a padding mask": f"{BY_ROW} l = Gather(s, one) keys = Range(zero, l, one) {joined('r', 'keys')} y = GatherND(x, i)",
+    "a padding mask": f"{BY_ROW} l = Gather(s, one) k = Range(zero, l, one) {joined('r', 'k')} y = GatherND(x, i)",
     "the best tokens by GatherND": f"{BY_ROW} {BEST} {joined('r', 'best')} y = GatherND(x, i)",
     "the best tokens by GatherElements": f"""{BEST} u = Unsqueeze(best, last) d = Shape<start=2>(x) e = Expand(u, d)
                                              y = GatherElements<axis=1>(x, e)""",

@@ -107,7 +107,7 @@ def power(t: Tracer, node: OnnxNode, x: Value, exponent: Value) -> Value:
         return t.apply("whole_power", x, exponent)
     is_number = exponent.data is not None and exponent.spec.size == 1 and exponent.rank <= x.rank
     number = known(exponent).item() if is_number else None
-    # `pow` may be off in its last bits, which must not decide between 63 and 64 where a rounding follows.
+    # Small exponents avoid `pow`, whose last bits may be wrong: a floor of 4 ** 3 could then give 63.
     if number in (1, 2, 3):
         return functools.reduce(functools.partial(t.apply, "multiply"), [x] * int(number))
     if number == 0.5:

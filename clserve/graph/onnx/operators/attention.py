@@ -35,7 +35,7 @@ def attend(
     softcap: float = 0,
     zero_masked_rows: bool = False,
 ) -> AttentionResults:
-    """Of tensors that are (batch, heads, length, head size). The biases broadcast to the scores."""
+    """`q`, `k` and `v` are (batch, heads, length, head size). The biases broadcast to the scores."""
     fits = q.rank == k.rank == v.rank == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
     if not fits or q.shape[1] % k.shape[1]:
         raise InputError(f"queries, keys and values of the shapes {q.shape}, {k.shape} and {v.shape} do not fit")
@@ -65,7 +65,7 @@ def _repeat_heads(t: Tracer, x: Value, heads: int) -> Value:
 
 
 def split_heads(t: Tracer, x: Value, heads: int | None) -> Value:
-    """From (batch, length, heads * head size)."""
+    """From (batch, length, heads * head size) to (batch, heads, length, head size)."""
     if x.rank != 3 or not heads or x.shape[2] % heads:
         raise InputError(f"the shape {x.shape} cannot be split into {heads or 'an unstated number of'} heads")
     return t.transpose(t.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), _SWAP_HEADS_AND_POSITIONS)

@@ -95,7 +95,7 @@ def local_response_norm(t: Tracer, node: OnnxNode, x: Value) -> Value:
 
 
 def _standardize(t: Tracer, x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
-    """With the mean and the variance. Only distances from the mean are squared."""
+    """Gives the result, the mean and the variance. The variance is taken about the mean, to avoid cancellation."""
     mean = t.reduce("mean", x, axes)
     centred = t.apply("subtract", x, mean)
     variance = _mean_square(t, centred, axes)

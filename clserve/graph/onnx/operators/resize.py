@@ -64,7 +64,7 @@ def resize(t: Tracer, node: OnnxNode, x: Value, *operands: Value | None) -> Valu
 
 
 def _blend(t: Tracer, x: Value, tables: dict[int, Taps]) -> Value:
-    if x.dtype == FLOAT64:  # for which resample.cl has no form
+    if x.dtype == FLOAT64:  # resample.cl computes only in float32
         for index, taps in tables.items():
             weights = constant(taps.weights.reshape(*taps.weights.shape, *[1] * (x.rank - index - 1)), FLOAT64)
             sums = t.reduce(

@@ -21,7 +21,7 @@ def identity(t: Tracer, node: OnnxNode, x: Value) -> Value:
 
 @operator("If", static=(0,), moves_only=True)
 def choose_branch(t: Tracer, node: OnnxNode, condition: Value, *results: Value | None) -> list[Value]:
-    """As `branches.flatten` leaves it. The branch that is not taken has no results."""
+    """After `branches.flatten`, its inputs are the results of both branches. Those of the untaken one are None."""
     t.conditions.append(taken := bool(known(condition).item()))
     return [y for y in (results[: len(node.outputs)] if taken else results[len(node.outputs) :]) if y]
 
@@ -156,7 +156,7 @@ def pad(
     fill = known(value).item() if value and value.spec.size else node.get("value", 0)
     sizes = [size + before + after for size, (before, after) in zip(x.shape, pairs, strict=True)]
     crops_all = any(size + min(pair) < 0 for size, pair in zip(x.shape, pairs, strict=True))
-    if mode == "constant" and crops_all and min(sizes) >= 0:  # and goes on into the other side's padding
+    if mode == "constant" and crops_all and min(sizes) >= 0:  # the crop reaches the other side's padding
         if x.data is not None:
             return constant(np.full(sizes, fill, x.data.dtype), x.dtype)
         return t.expand(constant(fill, x.dtype), sizes)

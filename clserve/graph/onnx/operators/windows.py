@@ -16,7 +16,7 @@ def refuse_past_3d(node: OnnxNode) -> str | None:
 
 
 def sliding_axes(node: OnnxNode, x: Value, kernel: Sequence[int]) -> list[Axis]:
-    """Their `out` ignores `ceil_mode`."""
+    """The output size, `out`, ignores `ceil_mode`."""
     axes = []
     for axis in _given_axes(node, x, kernel):
         if _is_same(node):
