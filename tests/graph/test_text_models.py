@@ -10,7 +10,7 @@ from tests.support.text import check, expected, parse
 
 CONSTANTS = {"zero": np.int64(0), "one": np.int64(1), "first": [0], "second": [1], "last": [-1], "two": [2]}
 CONSTANTS |= {"inner": [1, 2], "outer": [0, 1], "words": (50, 8), "places": (20, 8), "open": 0.0, "closed": -1e9}
-CONSTANTS |= {"counting": np.arange(20)[None], "types": np.zeros((1, 20), np.int64)}
+CONSTANTS |= {"counting": np.arange(20)[None], "width": np.int64(8), "types": np.zeros((1, 20), np.int64)}
 SHAPES = """
     rows = Shape<end=1>(ids) length = Shape<start=1>(ids) row_count = Squeeze(rows) key_count = Squeeze(length)
     row_numbers = Range(zero, row_count, one) key_numbers = Range(zero, key_count, one)
@@ -49,11 +49,16 @@ ARGMAX = "end = ArgMax<axis=1, keepdims=0>(ids) "
 FLAT_POOLING = (
     "tokens = Flatten<axis=2>(hidden) offsets = Mul(row_numbers, {}) i = Add(end, offsets) y = Gather(tokens, i)"
 )
+TOP_TOKENS = """features = Flatten(hidden) best, j = TopK(features, two) token = Div(j, {})
+                tokens = Flatten<axis=2>(hidden) r = Unsqueeze(row_numbers, last) offsets = Mul(r, length)
+                i = Add(token, offsets) y = Gather(tokens, i)"""
 POOLED = {
     "first token": "y = Gather<axis=1>(hidden, zero)",
     "clip, dynamo": ARGMAX + "r = Unsqueeze(row_numbers, last) e = Unsqueeze(end, last) i = Concat<axis=-1>(r, e) "
     "y = GatherND(hidden, i)",
     "clip, script": ARGMAX + FLAT_POOLING.format("length"),
+    "top tokens, script": TOP_TOKENS.format("width"),
+    "top tokens, past the row's end": TOP_TOKENS.format("one"),
     "with the wrong offsets": ARGMAX + FLAT_POOLING.format("two"),
     # For a row without tokens this reads the last token of the row before.
     "at an index of any size": "n = ReduceSum<keepdims=0>(mask, second) end = Sub(n, one) "
@@ -65,6 +70,7 @@ INDEPENDENT = [
     ("roberta", "dynamo", "first token"),
     ("bert", "dynamo", "clip, dynamo"),
     ("bert", "script", "clip, script"),
+    ("bert", "script", "top tokens, script"),
 ]
 MIXING = [
     ("counted down the rows", "dynamo", "first token"),
@@ -93,6 +99,10 @@ def test_whether_rows_are_independent(parts):
     proto = text_model(*parts)
     assert clserve.load(proto).rows_independent is (parts in INDEPENDENT)
     check(proto, *tokens(3, 7))
+
+
+def test_an_index_that_may_pass_the_end_of_its_row_mixes_rows():
+    assert not clserve.load(text_model("bert", "script", "top tokens, past the row's end")).rows_independent
 
 
 @pytest.mark.parametrize("parts", INDEPENDENT, ids="; ".join)
