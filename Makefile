@@ -2,7 +2,7 @@
 #
 #   make demo [PHOTOS=folder]   send photos through a pool, and draw what each layer did
 #   make test                   the lint, and the tests that need only pip
-#   make test-full              the other tests: slow, or in need of the system packages that .ci/run installs
+#   make test-full              the other tests: slow, or in need of PyTorch or of the system packages that .ci/run installs
 #   make lint                   style, types and the import contract
 
 PYTHON ?= python3
@@ -24,7 +24,7 @@ demo: .venv-demo/installed
 test: lint
 	$(PYTEST) -m "not full" $(PYTEST_ARGS)
 
-test-full: .venv-test/installed
+test-full: .venv-test/exports-installed
 	$(PYTEST) -m full $(PYTEST_ARGS)
 
 lint: .venv-test/installed
@@ -38,4 +38,8 @@ lint: .venv-test/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("clserve needs Python 3.11 or later. Name one: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[$*]"
+	@touch $@
+
+.venv-test/exports-installed: .venv-test/installed
+	$(TOOLS)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable ".[test,test-exports]"
 	@touch $@
