@@ -77,7 +77,7 @@ def identity(given: Given) -> Hashable:
 class Primitive:
     """What a node computes. The kinds are in primitives.py."""
 
-    axes: tuple[int, ...] = ()  # those that it works along
+    axes: tuple[int, ...] = ()  # the axes that it works along
 
     def output_axis(self, position: int, axis: int) -> int | None:
         """The output axis that maps one to one to this axis of an input, or None if its elements are mixed."""

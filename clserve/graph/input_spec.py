@@ -13,7 +13,7 @@ from clserve.ops.spec import Spec, float_result, is_float
 class InputSpec(NamedTuple):
     name: str
     dtype: np.dtype
-    sizes: tuple[int | None, ...] | None  # None is free, or an unknown rank
+    sizes: tuple[int | None, ...] | None  # None for a free axis, or in place of the tuple for an unknown rank
     computed_dtype: np.dtype  # float32 for float64, unless an integer result depends on the input
     is_parameter: bool = False  # a weight or a shape, whose data a plan depends on
 

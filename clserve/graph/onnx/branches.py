@@ -18,7 +18,7 @@ def flatten(graph: GraphProto, opset: int, weights: dict[str, np.ndarray]) -> li
 
 
 def deciding_comparisons(nodes: Sequence[OnnxNode]) -> set[OnnxNode]:
-    """Those that a condition is made from."""
+    """The comparisons that the condition of an If is computed from."""
     needed, found = set[str](), set[OnnxNode]()
     for node in reversed(nodes):
         if node.kind == "If":

@@ -199,7 +199,7 @@ def _evaluator_for(proto: ModelProto, least_opset: int) -> "ReferenceEvaluator":
 def evaluate_model(
     structure: bytes, weights: tuple[tuple[str, np.ndarray], ...], feeds: Sequence[dict[str, np.ndarray]]
 ) -> list[list[np.ndarray]]:
-    """For `Model.reference` alone."""
+    """Runs a whole model in ONNX's reference evaluator. Only `Model.reference` uses this."""
     proto = as_proto(structure, weights)
     for node in (OnnxNode(node, FIRST_OPSET) for node in every_node(proto.graph.node)):
         if node.version is None or node.proto.metadata_props:

@@ -113,7 +113,7 @@ class Network:
         return needed & inputs
 
     def _find_host_nodes(self, parameters: set[str]) -> set[OnnxNode]:
-        """Those that read only shapes and constants, and shape arithmetic on parameters."""
+        """The nodes that read only shapes and constants, or that do shape arithmetic on parameters."""
         from_shapes, on_host = {"", *self._constants}, set()
         self._known = from_shapes | parameters
         for node in self._nodes:

@@ -1,4 +1,4 @@
-"""Reads an ONNX model, and names the cause where a file is not a whole one."""
+"""Reads an ONNX model, and says what is wrong with a file that is damaged or of another kind."""
 
 import contextlib
 import copy
