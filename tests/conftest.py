@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 # The longest files start first, so that no process is left to finish one alone. Each tier is a run of its own, and
 # takes from this list the files in which it has tests.
 LONG_FILES = (
+    "tests/graph/exports/test_transformers.py",
     "tests/graph/test_random_graphs.py",
     "tests/cluster/test_failing_ray.py",
     "tests/jobs/test_scenarios.py",

@@ -8,10 +8,11 @@ import numpy as np
 from clserve.compiler.memory_planning import OutputPlanner, Scratch, share_scratch
 from clserve.compiler.registry import LOWERINGS
 from clserve.errors import UnsupportedModel
-from clserve.graph.graph import Graph, Node, Value
+from clserve.graph.graph import Graph, Node, Value, constant
 from clserve.graph.passes import optimize
 from clserve.graph.primitives import Elementwise, PadOrCrop
 from clserve.graph.target import Target
+from clserve.graph.tracer import without_repeats
 from clserve.kernels.builder import Builder, IndexCheck, TileChoice
 from clserve.kernels.convert import convert
 from clserve.kernels.elementwise import copy
@@ -76,6 +77,12 @@ def _lower(builder: Builder, planner: OutputPlanner, node: Node, operands: list[
 
 def _constant(x: Value) -> Tensor:
     data, dtype = x.data, FLOAT32 if is_narrow_float(x.dtype) else x.dtype
+
+    assert data is not None
+    if (
+        dtype.kind == "b" and (smaller := without_repeats(data)).size < data.size
+    ):  # a mask that was expanded on the host
+        return _constant(constant(smaller)).expanded(x.shape)
 
     @np.errstate(over="ignore")
     def make() -> np.ndarray:

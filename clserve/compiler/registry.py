@@ -8,12 +8,26 @@ from collections.abc import Callable
 
 from clserve.graph import primitives as p
 from clserve.graph.graph import Primitive
-from clserve.kernels import conv, convert, elementwise, gemm, indexing, move, norm, pad, pooling, reduce, top_k
+from clserve.kernels import (
+    attention,
+    conv,
+    convert,
+    elementwise,
+    gemm,
+    indexing,
+    move,
+    norm,
+    pad,
+    pooling,
+    reduce,
+    top_k,
+)
 from clserve.kernels.norm.batch_norm import batch_norm
 from clserve.kernels.tensor import Tensor
 
 LOWERINGS: dict[type[Primitive], Callable[..., Tensor | list[Tensor]]] = {
     p.ArgReduce: reduce.arg_reduce,
+    p.Attention: attention.attention,
     p.BatchNorm: batch_norm,
     p.Concat: move.concat,
     p.Convolve: conv.convolve,

@@ -10,6 +10,7 @@ from clserve.ops.activation import clamp_bounds
 from clserve.ops.spec import FLOAT32, is_narrow_float
 
 OPERAND = "operand"
+_FAST_GROWING = "exp", "expm1", "sinh", "cosh", "power"
 
 
 class Step(NamedTuple):
@@ -41,6 +42,17 @@ def append(steps: list[Step], expression: Expression, operands: Sequence[int]) -
 def is_float_cast(expression: Expression) -> bool:
     """Whether it only changes between float16 and float32, which every kernel can do as it reads."""
     return all(step.function in (OPERAND, "cast") and is_narrow_float(step.dtype) for step in expression)
+
+
+def may_overflow_half(expression: Expression, operands: Sequence[object]) -> bool:
+    """Whether it has an exponential, a power or a square."""
+    sources = [
+        operands[step.arguments[0]] if step.function == OPERAND else index for index, step in enumerate(expression)
+    ]
+    return any(
+        function in _FAST_GROWING or (function == "multiply" and sources[arguments[0]] == sources[arguments[1]])
+        for function, arguments, _ in expression
+    )
 
 
 class Epilogue(NamedTuple):

@@ -118,9 +118,27 @@ class Softmax(Primitive):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LayerNorm(Primitive):
-    """Along one axis, and without the scale and bias."""
+    """Along one axis. The scale and bias are in the epilogue, whose tensor operands are the further inputs."""
 
     epsilon: float
+    centred: bool = True  # False makes it RMS norm
+    epilogue: Epilogue = NO_EPILOGUE
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(Primitive):
+    """`softmax(scores(scale * q @ k.T)) @ v` over the last two axes. The others broadcast.
+
+    The inputs are q, k, v, and the tensor operands of `scores`, such as masks.
+    """
+
+    scale: float  # positive
+    scores: Epilogue | None
+    zeroes_nan_rows: bool  # so that a fully masked row gives zeros
+
+    def flops(self, inputs: Sequence[Value], output: Value) -> int:
+        (*_, keys, head), value_head = inputs[1].shape, output.shape[-1]
+        return 2 * output.spec.size // value_head * keys * (head + value_head)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -107,7 +107,13 @@ class Builder:
             self.launches.append(Launch(specialised, groups, group_size, arguments, self.node, is_vendor_specific))
 
     def launch_grid(
-        self, path: str, defines: Defines, outers: int, inners: int, *arguments: Memory | Constant | ByValue
+        self,
+        path: str,
+        defines: Defines,
+        outers: int,
+        inners: int,
+        *arguments: Memory | Constant | ByValue,
+        is_vendor_specific: bool = False,
     ) -> None:
         """Launches a kernel that walks a `grid`, its last argument, with FOR_OUTER and FOR_INNER."""
         self.largest_grid = max(self.largest_grid, outers * inners)
@@ -115,4 +121,6 @@ class Builder:
             groups, size = min(outers, outers * inners, _TASKS_PER_CORE * self.target.compute_units), 1
         else:
             groups, size = ceil_div(outers * inners, GPU_GROUP), GPU_GROUP
-        self.launch(path, defines, (groups,), size, *arguments, (outers, divisor(inners)))
+        self.launch(
+            path, defines, (groups,), size, *arguments, (outers, divisor(inners)), is_vendor_specific=is_vendor_specific
+        )

@@ -1,9 +1,10 @@
 """An epilogue with its operands on the device, as the macros and arguments that include/epilogue.cl takes."""
 
+import itertools
 from typing import NamedTuple
 
-from clserve.graph.expression import Epilogue
-from clserve.kernels.builder import Builder
+from clserve.graph.expression import Epilogue, may_overflow_half
+from clserve.kernels.builder import Builder, Output
 from clserve.kernels.convert import convert
 from clserve.kernels.defines import Defines, expression_defines, operand_entry
 from clserve.kernels.launch import ByValue, Constant, Memory, divisor
@@ -22,20 +23,34 @@ class BoundEpilogue(NamedTuple):
         """The operands that are read in full, with evenly spaced rows."""
         return [index for index, x in enumerate(self.operands) if x.pitch(row_major(len(x.shape))) and _rank(x)]
 
+    def stored(self, y: Output) -> Output:
+        """`y` with the dtype that the epilogue's result needs."""
+        if self.epilogue.dtype is not None:
+            return y.stored_as(self.epilogue.dtype)
+        sources = [i if x == "tensor" else x for i, x in enumerate(self.epilogue.operands)]
+        return y.unrounded() if may_overflow_half(self.epilogue.expression, sources) else y
+
     def defines(self) -> Defines:
-        tensors, numbers = iter(range(len(self.operands))), iter(range(len(self.epilogue.operands)))
-        texts = [
-            f"value{next(tensors)}" if x == "tensor" else x if x == "accumulator" else f"e.numbers[{next(numbers)}]"
-            for x in self.epilogue.operands
-        ]
         entries = (operand_entry(i, x.dtype, "float", x.strides[-1], _rank(x)) for i, x in enumerate(self.operands))
-        counts = {"TENSOR_COUNT": len(self.operands), "NUMBER_COUNT": next(numbers, 0)}
-        return expression_defines(self.epilogue.expression, texts) | counts | {"OPERANDS(X)": " ".join(entries)}
+        return epilogue_defines(self.epilogue) | {"OPERANDS(X)": " ".join(entries)}
 
     def arguments(self) -> tuple[Memory | Constant | ByValue, ...]:
         """EPILOGUE_PARAMETERS."""
-        numbers = tuple(float(x) for x in self.epilogue.operands if not isinstance(x, str))
-        return *(x.memory for x in self.operands), (numbers or 0.0, *map(_layout, self.operands))
+        return *(x.memory for x in self.operands), (epilogue_numbers(self.epilogue), *map(_layout, self.operands))
+
+
+def epilogue_defines(epilogue: Epilogue) -> Defines:
+    tensors, numbers = itertools.count(), itertools.count()
+    texts = [
+        f"value{next(tensors)}" if x == "tensor" else x if x == "accumulator" else f"NUMBER({next(numbers)})"
+        for x in epilogue.operands
+    ]
+    counts = {"TENSOR_COUNT": next(tensors), "NUMBER_COUNT": max(next(numbers), 1)}
+    return expression_defines(epilogue.expression, texts) | counts
+
+
+def epilogue_numbers(epilogue: Epilogue) -> ByValue:
+    return tuple(float(x) for x in epilogue.operands if not isinstance(x, str)) or 0.0
 
 
 def bind_epilogue(builder: Builder, epilogue: Epilogue, operands: list[Tensor], y: Spec, order: Order) -> BoundEpilogue:
@@ -43,10 +58,10 @@ def bind_epilogue(builder: Builder, epilogue: Epilogue, operands: list[Tensor], 
 
     def readable(x: Tensor) -> Tensor:
         view = x.expanded(y.shape).transposed(order)
-        if len(_row_axes(view)) > _MOST_AXES:
-            x = convert(builder, x.expanded(y.shape), order)
-        elif view.strides[-1] and not builder.has_aligned_rows(view):
+        if view.strides[-1] and not builder.has_aligned_rows(view):
             x = convert(builder, x, order)
+        if len(_row_axes(x.expanded(y.shape).transposed(order))) > _MOST_AXES:
+            x = convert(builder, x.expanded(y.shape), order)
         return x.expanded(y.shape).transposed(order)
 
     return BoundEpilogue(epilogue, tuple(map(readable, operands)))

@@ -23,7 +23,7 @@ from clserve.ops.spec import Layout, Spec
 from clserve.runtime.build.programs import BuildError, Programs, ProgramSource
 from clserve.runtime.compute_queue import QueuedCalls
 from clserve.runtime.device.discovery import opencl_device
-from clserve.runtime.device.first_use_check import tensor_core_fault
+from clserve.runtime.device.first_use_check import fault_of
 from clserve.runtime.device.opencl import cl, open_context, refuse_forked_child
 from clserve.runtime.device.traits import target_of
 from clserve.runtime.devices import Device
@@ -76,7 +76,7 @@ class Engine:
         self._streams: queue.LifoQueue[TransferStream | None] = queue.LifoQueue()
         for _ in range(_STREAMS):
             self._streams.put(None)  # made when first needed
-        self._vendor_path_checked = False
+        self._checked_kernels = frozenset[str]()
 
     @property
     def memory_bytes(self) -> int:
@@ -96,7 +96,7 @@ class Engine:
         arrays = as_batch(op, batch)
         check_layout(layout)
         sliced_plan = self._planner.cached(op, arrays, layout)  # a warm call does not wait for another's compiling
-        if sliced_plan and (self._vendor_path_checked or not sliced_plan.is_vendor_specific):
+        if sliced_plan and sliced_plan.vendor_kernels <= self._checked_kernels:
             return PreparedCall(
                 _device_inputs(op, arrays), layout, sliced_plan, 0.0, Counter({"memory": sliced_plan.program_count})
             )
@@ -106,12 +106,13 @@ class Engine:
             return self._plan(op, arrays, layout)
 
     def prepare_launches(self, launch_list: LaunchList, inputs: list[np.ndarray], result: Spec) -> PreparedCall:
-        """For launches that are not a whole op's."""
+        """For part of an op, such as one layer that is being tuned."""
         with self._planning, self._translated_errors():
-            plan = self._planner.bind(launch_list, Counter())
-        return PreparedCall(
-            inputs, "NCHW", SlicedPlan(tuple(x.dtype for x in inputs), result, [(..., plan)]), 0.0, Counter()
-        )
+            return self._bind(launch_list, inputs, result)
+
+    def _bind(self, launch_list: LaunchList, inputs: list[np.ndarray], result: Spec) -> PreparedCall:
+        slices: list[tuple[Rows, Plan]] = [(..., self._planner.bind(launch_list, Counter()))]
+        return PreparedCall(inputs, "NCHW", SlicedPlan(tuple(x.dtype for x in inputs), result, slices), 0.0, Counter())
 
     def execute(self, call: PreparedCall, on_start: Callable[[], None] | None = None) -> ExecutionResult:
         """`on_start` is called each time that the batch, or a slice of it, gets the device to itself."""
@@ -172,24 +173,18 @@ class Engine:
     def _prepare_with_fallback(self, op: Op, arrays: Batch, layout: Layout) -> PreparedCall:
         target = self._planner.target
 
-        def run(probe: Op, x: np.ndarray, forced: Target) -> np.ndarray:
-            self._planner.target = forced
-            try:
-                return np.asarray(self.execute(self._plan(probe, x, "NHWC")).result)
-            finally:
-                self._planner.target = target
+        def run(probe: LaunchList, x: np.ndarray, result: Spec) -> np.ndarray:
+            return np.asarray(self.execute(self._bind(probe, [x], result)).result)
 
         try:
             call = self._plan(op, arrays, layout)
-            if self._vendor_path_checked or not call.sliced_plan.is_vendor_specific:
-                return call
-            start = time.perf_counter()
-            fault = tensor_core_fault(target, run)
-            if fault is None:
-                self._vendor_path_checked = True
+            start, unchecked = time.perf_counter(), sorted(call.sliced_plan.vendor_kernels - self._checked_kernels)
+            if not (fault := next(filter(None, (fault_of(kernel, target, run) for kernel in unchecked)), None)):
+                self._checked_kernels |= set(unchecked)
                 return call._replace(compile_seconds=call.compile_seconds + time.perf_counter() - start)
         except BuildError as error:
             fault = str(error)
+        self._checked_kernels = frozenset()  # the fallback has other forms of them
         self._planner.target = replace(target, tensor_cores=target.warpgroups, warpgroups=False)
         try:
             call = (self._prepare_with_fallback if target.warpgroups else self._plan)(op, arrays, layout)

@@ -19,7 +19,8 @@ from clserve.runtime.profile import LaunchProfile
 
 # The kernels that a profile lists under another name than their own.
 _FAMILIES = {"simd_pointwise": "simd", "simd_winograd": "simd", "depthwise_taps": "depthwise"}
-_FAMILIES |= {"arg_reduce": "locate", "normalize_rows": "rescale"}
+_FAMILIES |= {"arg_reduce": "locate", "normalize_rows": "rescale", "tma_gemm": "tensor_core"}
+_FAMILIES |= {f"attention_{form}": "attention" for form in ("simd", "tiled", "tensor_core")}
 
 
 class _BoundLaunch(NamedTuple):
@@ -39,7 +40,7 @@ class Plan:
     ) -> None:
         # The launch list itself is not kept: it would keep the host's copy of the weights alive.
         self.programs = [launch.program for launch in launch_list.launches]
-        self.is_vendor_specific = any(launch.is_vendor_specific for launch in launch_list.launches)
+        self.vendor_kernels = {each.program.kernel_name for each in launch_list.launches if each.is_vendor_specific}
         self.input_count = len(launch_list.inputs)
         self.scratch_sizes = launch_list.scratch.sizes
         self._index_checks = launch_list.index_checks

@@ -48,8 +48,8 @@ class SlicedPlan(NamedTuple):
         return sum(held.nbytes for held in {held for _, plan in self.slices for held in plan.constants})
 
     @property
-    def is_vendor_specific(self) -> bool:
-        return any(plan.is_vendor_specific for _, plan in self.slices)
+    def vendor_kernels(self) -> set[str]:
+        return {kernel for _, plan in self.slices for kernel in plan.vendor_kernels}
 
 
 class Planner:

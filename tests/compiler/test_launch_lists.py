@@ -1,6 +1,7 @@
 """Launches as plain data, for devices that the machine need not have."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -103,3 +104,11 @@ def test_tensors_that_are_alive_together_never_share_a_buffer(uses):
     for now in range(len(uses)):
         alive = set(itertools.chain(*uses[: now + 1])) & set(itertools.chain(*uses[now:]))
         assert len({scratch.slots[tensors[i]] for i in alive}) == len(alive)
+
+
+@pytest.mark.parametrize(("last", "stored"), [("Mul(d, d)", "float"), ("Exp(d)", "float"), ("Relu(d)", "ushort")])
+def test_a_result_that_may_overflow_float16_is_not_stored_so(last, stored):
+    body = f"c = Conv(x, w) d = Sub(c, g) e = {last} y = GlobalAveragePool(e)"
+    model = clserve.load(parse(f"(float[N,64,H,W] x) => (float[] y) {{{body}}}", w=(64, 64, 1, 1), g=(8, 64, 1, 1)))
+    found = programs(model, (8, 64, 14, 14), replace(NVIDIA, precision="fp16"))
+    assert [dict(each.defines)["OUT_TYPE"] for each in found if each.kernel_name == "tensor_core"] == [stored]

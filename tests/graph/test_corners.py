@@ -107,3 +107,12 @@ def test_a_constant_is_folded_by_the_models_own_opset(opset, node):
     body = f"{{t = {node} y = Add(t, x)}}"
     proto = parse(f"(float[N] x) => (float[] y) {body}", opset, k=(2, 3, 4, 5), grid=(2, 3, 3, 2), **NORM, **numbers)
     assert check(proto, (1,))
+
+
+def test_token_types_that_are_gathered_from_a_constant_by_position():
+    body = """s = Shape(x) n = Gather(s, one) r = Range(zero, n, one) i = Unsqueeze(r, first)
+              t = GatherElements<axis=1>(types, i) y = Add(x, t)"""
+    proto = parse(
+        f"(float[N,L] x) => (float[] y) {{{body}}}", types=(1, 512), one=np.int64(1), zero=np.int64(0), first=[0]
+    )
+    assert check(proto, (3, 128))

@@ -156,3 +156,12 @@ def test_each_family_adds_a_residual(style, family, precision, outputs):
 @pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
 def test_a_depthwise_convolution_adds_a_residual(kind):
     assert kernels(f"{IMAGE} {{c = {kind}<group=16, pads=[1,1,1,1]>(x, w) y = Add(c, x)}}", w=(16, 1, 3, 3)) == ["conv"]
+
+
+def test_shifted_windows_are_one_gather():
+    roll = "{0}a = Slice({1}, two, end, {2}) {0}b = Slice({1}, zero, two, {2}) {0} = Concat<axis={3}>({0}a, {0}b) "
+    body = "n = LayerNormalization(x, g) " + roll.format("r", "n", "one", 1) + roll.format("s", "r", "two", 2)
+    body += "p = Reshape(s, split) t = Transpose<perm=[0,1,3,2,4,5]>(p) y = Reshape(t, windows)"
+    numbers = {"zero": [0], "one": [1], "two": [2], "end": [99], "split": [0, 2, 3, 3, 3, 16], "windows": [-1, 9, 16]}
+    proto = parse(f"(float[N,6,9,16] x) => (float[] y) {{{body}}}", g=(16,), **numbers)
+    assert text.check(proto, (2, 6, 9, 16)) == ["normalize_rows", "gather"]

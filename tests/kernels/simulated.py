@@ -47,6 +47,7 @@ def layers():
     yield ops.Pad(pads=((4, 0), (1, 5)), mode="wrap"), (1, 5, 2, 3), "f2"
     yield clserve.load(integers_through_doubles()), (2, 3, 2, 3), "i4"
     yield clserve.load(slices_and_epilogue_operands()), (2, 8, 3, 5), "f4"
+    yield clserve.load(masked_attention()), (1, 2, 35, 9), "f4"
     yield clserve.load(every_kind_of_operator()), (2, 4, 3, 5), "f4"
     yield clserve.load(indices_from_the_batch()), (2, 3, 2, 41), "f4"
 
@@ -68,6 +69,13 @@ def indices_from_the_batch():
               y = GridSample<mode="bilinear", padding_mode="reflection">(s, p) z = GridSample<mode="bicubic">(x, p)"""
     numbers = {"k": [35], "axis": 3, "last": [-1], "first": [0], "two": [2]}
     return parse(f"(float[N,3,H,W] x) => (float[] y, float[] z, int64[] i) {{{body}}}", **numbers)
+
+
+def masked_attention():
+    body = """n = LayerNormalization(x, gain) k = Transpose<perm=[0,1,3,2]>(n) p = MatMul(x, k) b = Add(p, bias)
+              m = Where(causal, b, low) w = Softmax(m) y = MatMul(w, n)"""
+    numbers = {"gain": (9,), "bias": (2, 1, 35), "causal": np.tri(35, dtype=bool), "low": -1e4}
+    return parse(f"(float[N,H,L,D] x) => (float[] y) {{{body}}}", **numbers)
 
 
 def slices_and_epilogue_operands():

@@ -51,3 +51,10 @@ def test_operands_in_another_layout_are_converted():
 def test_a_dense_layer_of_any_rank(shape):
     graph = "(float[A,B,C,D,16] x, float[E,F,G,H,I] z) => (float[] y) {m = MatMul(x, w) y = Mul(m, z)}"
     assert check(parse(graph, w=(16, 16)), (2, 3, 4, 5, 16), shape)[-1] != "elementwise"
+
+
+def test_an_operand_that_is_copied_for_its_alignment_may_gain_axes():
+    body = "m = MatMul(x, w) s = Slice(z, zero, end, last, two) q = Expand(s, shape) y = Add(m, q)"
+    numbers = {"zero": [0], "end": [16], "last": [-1], "two": [2], "shape": [2, 1, 2, 1, 8]}
+    proto = parse(f"(float[2,3,2,3,8] x, float[2,1,1,1,16] z) => (float[] y) {{{body}}}", w=(8, 8), **numbers)
+    assert check(proto, (2, 3, 2, 3, 8), (2, 1, 1, 1, 16))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import clserve
 from tests.support.guarded import examples, guarded_session, random_array
-from tests.support.text import expected, model_of
+from tests.support.text import model_of
 
 styles = pytest.mark.parametrize("style", ["native", "gpu"])
 
@@ -32,11 +32,12 @@ def test_rows_with_many_ties(style, length, k):
 
 @styles
 @pytest.mark.parametrize("largest", [False, True])
-def test_special_values_are_ordered_as_in_onnx_runtime(style, largest):
+def test_nan_is_largest_and_zeros_of_either_sign_tie(style, largest):
     x = np.float32([[1, np.nan, -0.0, 3, -np.inf, np.inf, -np.nan, 0, -0.0, -2]])
+    order = [1, 6, 5, 3, 0, 2, 7, 8, 9, 4] if largest else [4, 9, 2, 7, 8, 0, 3, 5, 1, 6]
     for k in (1, 4, 10):
         proto = top_k_model(x, k, largest=largest)
-        np.testing.assert_array_equal(guarded_session(style).run(clserve.load(proto), x)["i"], expected(proto, x)[1])
+        np.testing.assert_array_equal(guarded_session(style).run(clserve.load(proto), x)["i"], [order[:k]])
 
 
 @pytest.mark.full

@@ -54,7 +54,7 @@ def test_split_products_that_are_only_as_good_as_tf32(monkeypatch):
     damage(monkeypatch, "& 0xFFFFE000", "")
     with pytest.warns(RuntimeWarning, match="not usable.*differs from the reference"):
         assert_matches(session.run(CONV, X), CONV.reference(X))
-    assert not session._engine.prepare(CONV, X).sliced_plan.is_vendor_specific
+    assert not session._engine.prepare(CONV, X).sliced_plan.vendor_kernels
 
 
 @pytest.mark.gpu
@@ -68,4 +68,4 @@ def test_hoppers_instructions_give_way_to_the_older_ones(fault, monkeypatch):
     damage(monkeypatch, *fault)
     with pytest.warns(RuntimeWarning, match="Hopper's matrix instructions are not usable"):
         assert_matches(session.run(CONV, X), CONV.reference(X), 2e-3)
-    assert session._engine.prepare(CONV, X).sliced_plan.is_vendor_specific
+    assert session._engine.prepare(CONV, X).sliced_plan.vendor_kernels

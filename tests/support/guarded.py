@@ -103,6 +103,10 @@ class GuardedSession:
             assert (data[_GUARD_BYTES + allocation.nbytes :] == _POISON).all(), "a kernel wrote past a tensor"
         return result
 
+    @property
+    def limit(self):
+        return FP32_LIMIT if self.session.precision == "fp32" else REDUCED_LIMIT
+
     def kernels(self, op, x, layout="NCHW"):
         ((_, plan),) = self.engine.prepare(op, x, layout).sliced_plan.slices
         return [program.kernel_name for program in plan.programs]

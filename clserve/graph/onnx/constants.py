@@ -144,6 +144,10 @@ def _evaluate(node: OnnxNode, inputs: Sequence[Value | None], optional: bool) ->
         return [_constant(folding.elementwise(node, arrays, lambda *given: _by_reference(node, given)[0], optional))]
     if optional and (not can_evaluate(node) or any(map(folding.is_large_broadcast, arrays))):
         return None
+    if node.kind == "GatherElements":  # the evaluator fails where the indices cover only part of the other axes
+        (x, indices), axis = arrays, node.get("axis", 0) % arrays[0].ndim
+        part = tuple(slice(None if other == axis else size) for other, size in enumerate(indices.shape))
+        return [_constant(np.take_along_axis(x[part], indices, axis))]
     if node.kind in _FOLDED_BY_TRACING:
         return list(trace_operator(Tracer(), node, inputs))
     return list(map(_constant, _by_reference(node, arrays)))
@@ -164,9 +168,7 @@ def _constant(array: np.ndarray) -> Value:
 def _by_reference(node: OnnxNode, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     feeds = dict(zip(filter(None, node.inputs), arrays, strict=True))
     is_old = node.opset < _REDEFINED_IN.get(node.kind, 0)
-    specs = tuple(
-        (name, Spec.of(x) if is_old else None) for name, x in feeds.items()
-    )  # the version converter needs them
+    specs = tuple((name, Spec.of(x) if is_old else None) for name, x in feeds.items())  # for the version converter
     with warnings.catch_warnings(action="ignore"):
         evaluator = _evaluator(node.proto.SerializeToString(), node.opset, specs)
         return [np.asarray(y) for y in evaluator.run(None, feeds)]

@@ -7,14 +7,25 @@ from clserve.graph.graph import Graph
 from clserve.graph.passes.delay_transposes import delay_transposes
 from clserve.graph.passes.drop_unused import drop_unused
 from clserve.graph.passes.fold_affine import fold_affine
+from clserve.graph.passes.fuse_attention import fuse_attention
 from clserve.graph.passes.fuse_elementwise import fuse_elementwise
 from clserve.graph.passes.fuse_epilogues import fuse_epilogues
 from clserve.graph.passes.fuse_input_scaling import fuse_input_scaling
+from clserve.graph.passes.fuse_layer_norm import fuse_layer_norm
+from clserve.graph.passes.merge_duplicates import merge_duplicates
+from clserve.graph.passes.merge_moves import merge_moves
 from clserve.graph.passes.merge_padding import merge_padding
+from clserve.graph.passes.merge_projections import merge_projections
+from clserve.graph.passes.merge_reshapes import merge_reshapes
 from clserve.graph.passes.merge_slices import merge_slices
 from clserve.graph.target import Target
 
 _PASSES = (
+    drop_unused,
+    merge_duplicates,
+    fuse_layer_norm,
+    fuse_attention,
+    merge_reshapes,
     drop_unused,
     merge_padding,
     merge_slices,
@@ -24,6 +35,8 @@ _PASSES = (
     fuse_elementwise,
     fuse_epilogues,
     fuse_input_scaling,
+    merge_projections,
+    merge_moves,
     drop_unused,
 )
 

@@ -5,9 +5,4 @@ from clserve.graph.target import Target
 
 
 def drop_unused(graph: Graph, target: Target) -> Graph:
-    needed, kept = set(graph.outputs), []
-    for node in reversed(graph.nodes):
-        if needed.intersection(node.outputs):
-            needed.update(node.inputs)
-            kept.append(node)
-    return graph._replace(nodes=tuple(reversed(kept)))
+    return graph.without_unused_nodes()

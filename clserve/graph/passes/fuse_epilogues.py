@@ -1,4 +1,4 @@
-"""Moves the element-wise arithmetic after a convolution into its epilogue, with any operands that broadcast."""
+"""Moves the element-wise arithmetic after a convolution or layer norm into its epilogue."""
 
 from dataclasses import replace
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 from clserve.graph.expression import NO_EPILOGUE, Epilogue
 from clserve.graph.graph import Graph, Node, joined
 from clserve.graph.passes.merging import merge_with_readers
-from clserve.graph.primitives import Convolve, Elementwise
+from clserve.graph.primitives import Convolve, Elementwise, LayerNorm
 from clserve.graph.target import Target
 from clserve.ops.spec import is_narrow_float
 
@@ -16,8 +16,11 @@ def fuse_epilogues(graph: Graph, target: Target) -> Graph:
 
 
 def _fused(source: Node, node: Node) -> Node | None:
-    conv, arithmetic, y = source.primitive, node.primitive, source.output
-    if not (isinstance(conv, Convolve) and conv.epilogue == NO_EPILOGUE and isinstance(arithmetic, Elementwise)):
+    layer, arithmetic, y = source.primitive, node.primitive, source.output
+    if (
+        not (isinstance(layer, Convolve | LayerNorm) and isinstance(arithmetic, Elementwise))
+        or layer.epilogue != NO_EPILOGUE
+    ):
         return None
     if node.output.shape != y.shape or not all(is_narrow_float(step.dtype) for step in arithmetic.expression):
         return None
@@ -31,5 +34,5 @@ def _fused(source: Node, node: Node) -> Node | None:
         else:
             operands.append("tensor")
             inputs.append(x)
-    fused = replace(conv, epilogue=Epilogue(arithmetic.expression, tuple(operands)))
+    fused = replace(layer, epilogue=Epilogue(arithmetic.expression, tuple(operands)))
     return Node(fused, tuple(inputs), node.outputs, joined(source.layers, node.layers))

@@ -42,7 +42,7 @@ def convolve(builder: Builder, conv: Convolve, inputs: list[Tensor], y: Output) 
     order = row_major(rank) if len(conv.axes) == 1 else channels_last(rank)
     x = _input_images(builder, conv, inputs[0], order, family)
     epilogue = bind_epilogue(builder, conv.epilogue, inputs[1:], y.spec, order)
-    y = y if conv.epilogue.dtype is None else y.stored_as(conv.epilogue.dtype)
+    y = epilogue.stored(y)
     is_planar = family == "simd" and len(conv.axes) == 3 and y.final_order == NCHW and not epilogue.operands
     result = y.allocate(NCHW) if is_planar else builder.allocate_pitched(y, order)
     problem, kernels = ConvProblem(conv, x, _as_images(conv, result), epilogue, is_planar), _FAMILIES[family]

@@ -17,17 +17,19 @@
 
 KERNEL depthwise(CONV_PARAMETERS(VALUE), global const IN_TYPE *restrict zeros, const divisor bands,
                  const divisor strips, const grid work) {
-    const size_t channels = g.out_channels;
+    // Dense tensors have a program of their own, since offsets and a second pitch cost a GPU's work-item registers.
+    const size_t channels = g.out_channels, out_pitch = IN_PLACE ? g.out_pitch : channels;
+    const uint offset = IN_PLACE ? g.offset : 0;
     FOR_OUTER(strip, work) {
         uint image = strip;
         const uint column = divmod(&image, strips) * COLUMNS, row = divmod(&image, bands) * ROWS;
         const int left = column * STRIDE_X - g.left, top = row * g.stride_y - g.top;
         const uint corner = (image * g.out_height + row) * g.out_width + column;
-        const size_t target = output_offset(corner, g), out_pitch = g.out_pitch;
+        const size_t target = IN_PLACE ? output_offset(corner, g) : corner * g.out_channels;
         global const IN_TYPE *from[INPUT_ROWS][INPUT_COLUMNS];
         UNROLL for (int j = 0; j < INPUT_ROWS; j++) {
             const int line = top + j * DILATION_Y;
-            const uint start = g.offset + ((image * g.height + line) * g.width + left) * g.pitch;
+            const uint start = offset + ((image * g.height + line) * g.width + left) * g.pitch;
             UNROLL for (int i = 0; i < INPUT_COLUMNS; i++)
                 from[j][i] = within(line, g.height) & within(left + i, g.width) ? x + (start + i * g.pitch) : zeros;
         }

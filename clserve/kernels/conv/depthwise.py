@@ -10,6 +10,7 @@ from clserve.kernels.builder import Builder
 from clserve.kernels.conv.phases import ReductionOrder
 from clserve.kernels.conv.problem import ConvProblem
 from clserve.kernels.launch import ceil_div, divisor
+from clserve.kernels.tensor import NHWC
 from clserve.ops.window import span
 
 _LARGEST_UNROLLED = 7
@@ -66,6 +67,7 @@ def _unrolled(builder: Builder, problem: ConvProblem, tile: DepthwiseTile) -> No
         "conv/depthwise.cl",
         problem.defines(tile.width)
         | {"ROWS": tile.rows, "COLUMNS": tile.columns, "WINDOW_Y": window.size[0], "WINDOW_X": window.size[1]}
+        | {"IN_PLACE": not (problem.x.is_dense(NHWC) and problem.y.is_dense(NHWC))}
         | {"STRIDE_Y": window.stride[0], "STRIDE_X": window.stride[1]}
         | {"DILATION_Y": window.dilation[0], "DILATION_X": window.dilation[1]},
         problem.y.shape[0] * bands * strips,

@@ -4,15 +4,10 @@
 
 typedef float warp_accumulators[WARP_M / 16][WARP_N / 8][4];
 
-FUNCTION void load_fragments(uint *to, uint address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
-}
-
 // 32 bytes of 16 rows. The tensor core would truncate to TF32, which shrinks every layer's output a little.
 FUNCTION void load_inputs(uint *to, uint inputs, uint byte) {
     const uint lane = get_local_id(0) % 32;
-    load_fragments(to, inputs + swizzled(lane % 16, byte + lane / 16 * 16));
+    LDMATRIX("", to, inputs + swizzled(lane % 16, byte + lane / 16 * 16));
 #if !IN_IS_HALF && !TF32X3
     UNROLL for (int i = 0; i < 4; i++) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(to[i]) : "f"(as_float(to[i])));
 #endif
@@ -20,14 +15,7 @@ FUNCTION void load_inputs(uint *to, uint inputs, uint byte) {
 
 #if WARPGROUPS
 // Hopper: four warps multiply 64 rows by all of the tile's columns, straight from local memory.
-// The driver's compiler lacks wgmma, so those lines are comments until the runtime patches the PTX.
-#define HOPPER(line) "//SM90A " line
-// Until then the kernel ends at once, so the driver spends no time on assembling a form that never runs.
-#define RETURN_UNLESS_PATCHED() asm volatile("{\n" HOPPER("bra.uni patched;") "\nret;\npatched:\n}")
 #define WGMMA(rest) HOPPER("wgmma.mma_async.sync.aligned." SHAPE rest)
-
-// A tile with a 128-byte swizzle, and 1,024 bytes from one group of 8 rows to the next.
-FUNCTION ulong descriptor(uint address) { return (address & 0x3FFFF) >> 4 | 1UL << 16 | 64UL << 32 | 1UL << 62; }
 
 FUNCTION void publish_copies(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -83,18 +71,6 @@ FUNCTION void finish_step(warp_accumulators acc, uint inputs, uint filters, bool
 }
 
 #else
-#if IN_IS_HALF
-#define MMA "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-#else
-#define MMA "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-#endif
-
-FUNCTION void multiply_add(float *c, const uint *a, const uint *b) {
-    asm(MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
 FUNCTION void publish_copies(void) {}
 FUNCTION void start_step(warp_accumulators acc, uint inputs, uint filters) {}
 
@@ -104,7 +80,7 @@ FUNCTION void finish_step(warp_accumulators acc, uint inputs, uint filters, bool
         uint a[WARP_M / 16][4], b[WARP_N / 16][4];
         UNROLL for (int m = 0; m < WARP_M / 16; m++) load_inputs(a[m], inputs + m * 16 * 128, byte);
         UNROLL for (int n = 0; n < WARP_N / 16; n++)
-            load_fragments(b[n], filters + n * 16 * 128 + swizzled(lane % 8 + lane / 16 * 8, byte + lane / 8 % 2 * 16));
+            LDMATRIX("", b[n], filters + n * 16 * 128 + swizzled(lane % 8 + lane / 16 * 8, byte + lane / 8 % 2 * 16));
         UNROLL for (int m = 0; m < WARP_M / 16; m++)
             UNROLL for (int n = 0; n < WARP_N / 8; n++) multiply_add(acc[m][n], a[m], b[n / 2] + n % 2 * 2);
     }

@@ -65,6 +65,8 @@ class ReductionOrder(NamedTuple):
 
 def pad_groups(rows: np.ndarray, groups: int, multiple: int) -> np.ndarray:
     """Adds zero rows after each group's output channels, up to a whole tile."""
+    if len(rows) // groups % multiple == 0:
+        return rows
     grouped = rows.reshape(groups, -1, *rows.shape[1:])
     pads = [(0, 0), (0, -grouped.shape[1] % multiple)] + [(0, 0)] * (rows.ndim - 1)
     return np.pad(grouped, pads).reshape(-1, *rows.shape[1:])

@@ -128,15 +128,17 @@ class ConvProblem:
         quantization = self.conv.quantization
         return small_constant(np.full(count, quantization.input[1] if quantization else 0, self.x.dtype))
 
+    def biases(self, tile: int) -> Constant:
+        return small_constant(pad_groups(self.conv.bias.astype(self.value_dtype), self.conv.groups, tile))
+
     def arguments(
         self, weights: Constant, tile: int, scales: Constant | None = None
     ) -> tuple[Memory | Constant | ByValue, ...]:
         """CONV_PARAMETERS, for weights whose groups are padded to multiples of `tile` channels."""
         conv, quantization = self.conv, self.conv.quantization
         scales = scales or small_constant(pad_groups(conv.scale.astype(np.float32), conv.groups, tile))
-        biases = small_constant(pad_groups(conv.bias.astype(self.value_dtype), conv.groups, tile))
         geometry = self.geometry, quantization.input[1] if quantization else 0
-        return self.x.memory, self.y.memory, weights, scales, biases, geometry, *self.epilogue.arguments()
+        return self.x.memory, self.y.memory, weights, scales, self.biases(tile), geometry, *self.epilogue.arguments()
 
     def tables(self, reduction: ReductionOrder) -> tuple[Constant, Constant]:
         """TABLE_PARAMETERS."""

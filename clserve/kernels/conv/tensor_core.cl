@@ -7,9 +7,8 @@
 // With TF32X3, three TF32 products stand for one in fp32, and a tile's weights are followed by their low parts.
 #define PTX_CLAMP
 #include "conv/conv.cl"
+#include "include/ptx.cl"
 
-// For loops that run no faster unrolled, and take the driver longer to compile.
-#define ROLLED _Pragma("unroll 1")
 #define WARP_M (TILE_M / WARPS_M)
 #define WARP_N (TILE_N / WARPS_N)
 #define ENTRIES (128 / COPY)
@@ -79,9 +78,7 @@ FUNCTION float2 read_staged(local const uchar *from) {
 
 FUNCTION void stage_result(local uchar *to, float2 result) {
 #if OUT_IS_HALF
-    uint halves;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(result.y), "f"(result.x));
-    *(local uint *)to = halves;
+    *(local uint *)to = as_halves(result.x, result.y);
 #else
     *(local float2 *)to = result;
 #endif

@@ -1,17 +1,21 @@
 """Tiles and weight formats for tensor_core.cl."""
 
 import math
+import threading
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cached
 
-from clserve.graph.primitives import Convolve
+from clserve.graph.primitives import Convolve, Window
 from clserve.graph.target import Target
 from clserve.kernels.builder import Builder
 from clserve.kernels.conv.phases import ReductionOrder, pad_groups
 from clserve.kernels.conv.problem import ConvProblem
+from clserve.kernels.gemm import tma
 from clserve.kernels.launch import ceil_div, round_up
-from clserve.ops.spec import FLOAT16
+from clserve.kernels.tensor import NHWC, Tensor
+from clserve.ops.spec import FLOAT16, Spec
 
 _STEP_BYTES = 128
 
@@ -53,6 +57,7 @@ def applies(conv: Convolve, target: Target) -> bool:
     return target.tensor_cores and pays and not conv.quantization and aligned and _has_finite_weights(conv)
 
 
+@cached(LRUCache(4096), key=lambda conv: conv.weight.key, lock=threading.Lock())
 def _has_finite_weights(conv: Convolve) -> bool:
     """A model may hold others. Splitting would turn an infinity into a NaN, and rounding some NaNs into zero."""
     assert conv.weight.data is not None
@@ -64,7 +69,18 @@ def spare_channels(conv: Convolve, dtype: np.dtype) -> int:
     return 0 if channels % 4 == 0 else -channels % (4 if channels < 4 else 16 // dtype.itemsize)
 
 
-def space(problem: ConvProblem, target: Target) -> list[TensorCoreTile]:
+def space(problem: ConvProblem, target: Target) -> list[TensorCoreTile | tma.Persistent]:
+    g, implicit = problem.geometry, _implicit_gemm_tiles(problem, target)
+    is_gemm = (
+        problem.conv.groups == 1 and problem.conv.window == Window() and problem.x.shape[2:] == problem.y.shape[2:]
+    )
+    if not (is_gemm and tma.applies(g.group_inputs, g.out_channels, problem.x.dtype, target)):
+        return [*implicit]
+    persistent = tma.space(g.positions, g.group_inputs, g.out_channels, bool(problem.epilogue.residuals), target)
+    return [*persistent, *implicit] if len(problem.conv.axes) == 1 else [*implicit, *persistent]
+
+
+def _implicit_gemm_tiles(problem: ConvProblem, target: Target) -> list[TensorCoreTile]:
     outputs, reduction = problem.geometry.group_outputs, _reduction(problem)
     taps = problem.conv.window.size[0] * problem.conv.window.size[1]
     steps = ceil_div(taps * reduction.channels, reduction.step * problem.phase_count)
@@ -110,13 +126,15 @@ def _reduction(problem: ConvProblem) -> ReductionOrder:
     )
 
 
-def launch(builder: Builder, problem: ConvProblem, tile: TensorCoreTile) -> None:
+def launch(builder: Builder, problem: ConvProblem, tile: TensorCoreTile | tma.Persistent) -> None:
     conv, g, dtype, reduction = problem.conv, problem.geometry, problem.x.dtype, _reduction(problem)
     is_3xtf32, copy = builder.target.precision == "fp32", reduction.entry * dtype.itemsize
 
     def pack() -> np.ndarray:
         filters = np.ldexp(conv.filters().astype(np.float32, copy=False), -exponents()[:, None, None, None])
         terms = [filters.astype(FLOAT16) if dtype == FLOAT16 else _rounded_to_tf32(filters)]
+        if isinstance(tile, tma.Persistent):
+            return tma.pack(terms[0][:, :, 0, 0], tile)
         if is_3xtf32:
             terms.append(_rounded_to_tf32(filters - terms[0]))
         matrices = (pad_groups(reduction.matrix(conv.window, term), conv.groups, tile.n) for term in terms)
@@ -126,18 +144,28 @@ def launch(builder: Builder, problem: ConvProblem, tile: TensorCoreTile) -> None
     def exponents() -> np.ndarray:
         return np.zeros(conv.out_channels, np.int32) if is_3xtf32 else _exponents(conv)
 
-    weights = problem.constant(("tensor_core", reduction, tile.n, is_3xtf32), pack)
+    weights = problem.constant((type(tile).__name__, reduction, tile.n, is_3xtf32), pack)
     scales = problem.constant(
         ("tensor_core scales", tile.n, is_3xtf32, conv.scale.tobytes()),
         lambda: pad_groups(np.ldexp(conv.scale, exponents()).astype(np.float32), conv.groups, tile.n),
     )
+    if isinstance(tile, tma.Persistent):
+        tma.launch(
+            builder,
+            _pixel_rows(problem.x),
+            _pixel_rows(problem.y),
+            (weights, scales, problem.biases(tile.n)),
+            problem.epilogue,
+            tile,
+        )
+        return
     staged = (i for i in problem.epilogue.residuals if problem.epilogue.operands[i].dtype == problem.y.dtype)
     groups, divisors = problem.tiling(tile.m, tile.n)
     builder.launch(
         "conv/tensor_core.cl",
         problem.defines(2)
         | {"TILE_M": tile.m, "TILE_N": tile.n, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n}
-        | (_warpgroup_defines(tile.n, dtype) if tile.warpgroups else {})
+        | (tma.warpgroup_defines(tile.n, dtype) if tile.warpgroups else {})
         | {"WARPGROUPS": tile.warpgroups, "STAGES": tile.stages, "COPY": copy, "TF32X3": is_3xtf32}
         | {"ALIGNED_OUTPUT": g.group_outputs * problem.y.dtype.itemsize % 16 == 0, "STAGED": next(staged, -1)},
         (groups,),
@@ -149,19 +177,8 @@ def launch(builder: Builder, problem: ConvProblem, tile: TensorCoreTile) -> None
     )
 
 
-def _warpgroup_defines(columns: int, dtype: np.dtype) -> dict[str, int | str]:
-    """One instruction names every accumulator, and the preprocessor cannot count."""
-    count = columns // 2
-
-    def registers(first: int, number: int) -> str:
-        return "{" + ", ".join(f"%{index}" for index in range(first, first + number)) + "}"
-
-    factors = f"%{count}, %{count + 1}" if dtype == FLOAT16 else f"{registers(count, 4)}, %{count + 4}"
-    return {
-        "SHAPE": f'"m64n{columns}"',
-        "REGISTERS": f'"{registers(0, count)}, {factors}"',
-        "ACCUMULATORS": ", ".join(f'"+f"(acc[0][{index // 4}][{index % 4}])' for index in range(count)),
-    }
+def _pixel_rows(x: Tensor) -> Tensor:
+    return Tensor(x.memory, Spec((x.spec.size // x.shape[1], x.shape[1]), x.dtype), (x.pitch(NHWC), 1), x.offset)
 
 
 def _exponents(conv: Convolve) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clserve.graph.expression import OPERAND, Expression, Step, call, is_float_cast
+from clserve.graph.expression import OPERAND, Expression, Step, call, is_float_cast, may_overflow_half
 from clserve.graph.primitives import Elementwise
 from clserve.kernels.builder import Builder, Output
 from clserve.kernels.defines import expression_defines, operand_entry, storage, value_type
@@ -16,29 +16,25 @@ from clserve.ops.spec import FLOAT16, Spec, is_narrow_float
 _RANKS = 1, 3, 5, 12  # few, so that programs are shared
 _VECTORS_PER_RUN = 512
 _SHORTEST_VECTOR_LINE = 3
-_FAST_GROWING = "exp", "expm1", "sinh", "cosh", "power"
 
 
 def elementwise(builder: Builder, primitive: Elementwise, inputs: list[Tensor], y: Output) -> Tensor:
     if is_float_cast(primitive.expression):
         return inputs[0]
+    # Along an axis that no input varies on, as in an expanded mask, one element stands for all.
+    shape = y.spec.shape
+    varies = [any(x.strides[axis] and x.shape[axis] > 1 for x in inputs) for axis in range(len(shape))]
+    if (
+        needed := tuple(size if used else 1 for size, used in zip(shape, varies, strict=True))
+    ) != shape and not y.final_order:
+        parts = [x._replace(spec=Spec(tuple(map(min, x.shape, needed)), x.dtype)) for x in inputs]
+        return elementwise(builder, primitive, parts, Output(Spec(needed, y.spec.dtype))).expanded(shape)
     whole = [x for x in inputs if isinstance(x.memory, Memory) and x.shape == y.spec.shape]
-    if not any(x.dtype == FLOAT16 for x in whole) or _may_overflow_half(primitive.expression, inputs):
+    if not any(x.dtype == FLOAT16 for x in whole) or may_overflow_half(primitive.expression, inputs):
         y = y.unrounded()
     result = y.allocate(whole[0].order if whole else row_major(len(y.spec.shape)), lambda view: True)
     evaluate(builder, primitive.expression, inputs, result)
     return result
-
-
-def _may_overflow_half(expression: Expression, inputs: list[Tensor]) -> bool:
-    """Whether it has an exponential, a power or a square."""
-    sources = [
-        inputs[step.arguments[0]] if step.function == OPERAND else index for index, step in enumerate(expression)
-    ]
-    return any(
-        function in _FAST_GROWING or (function == "multiply" and sources[arguments[0]] == sources[arguments[1]])
-        for function, arguments, _ in expression
-    )
 
 
 def copy(builder: Builder, x: Tensor, y: Tensor) -> None:

@@ -19,3 +19,4 @@
 OPERANDS(DEFINE_READER)
 
 #define OPERAND_PARAMETER(i, stored, widened, type, step, rank) global const stored *operand##i,
+#define OPERAND_NAME(i, stored, widened, type, step, rank) operand##i,

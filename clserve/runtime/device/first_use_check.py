@@ -1,21 +1,72 @@
-"""A first-use check of the tensor-core kernel. It compares with the reference, which needs no program built."""
+"""A small graph for each vendor-specific kernel, whose result is compared with float64 on the kernel's first use."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from clserve.compiler.launch_list import LaunchList, compile_graph
+from clserve.graph.graph import Graph, Value, constant
+from clserve.graph.primitives import LayerNorm, Softmax
 from clserve.graph.target import FP32_LIMIT, REDUCED_LIMIT, Target
-from clserve.ops import Conv, Op
+from clserve.graph.tracer import Tracer
+from clserve.graph.tracing import graph_of
+from clserve.ops import Conv
+from clserve.ops.spec import Spec
 
 
-def tensor_core_fault(target: Target, run: Callable[[Op, np.ndarray, Target], np.ndarray]) -> str | None:
-    """What is wrong with the tensor-core kernel's result, or None. `run` takes an NHWC batch."""
+def _random(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape).astype(np.float16).astype(np.float64)
+
+
+def _convolution(dtype: np.dtype) -> tuple[Graph, np.ndarray, np.ndarray]:
     random = np.random.default_rng(0)
     op = Conv(weight=random.standard_normal((64, 64, 3, 3), np.float32), padding=1)
-    x = random.standard_normal((2, 9, 11, 64), np.float32).astype(target.inner_float)
-    found = run(op, x, replace(target, family="tensor_core"))
-    right = np.asarray(op.reference(x.astype(np.float64), "NHWC"))
+    x = random.standard_normal((2, 9, 11, 64)).astype(dtype)
+    return graph_of(op, Spec.of(x, "NHWC")), x, np.asarray(op.reference(x.astype(np.float64), "NHWC"))
+
+
+def _dense(dtype: np.dtype) -> tuple[Graph, np.ndarray, np.ndarray]:
+    x, weight = _random(150, 520), _random(520, 72)
+    return _traced(x, dtype, lambda t, x: t.matmul(x, constant(weight, dtype))), x, x @ weight
+
+
+def _attention(dtype: np.dtype) -> tuple[Graph, np.ndarray, np.ndarray]:
+    def trace(t: Tracer, x: Value) -> Value:
+        q, k, v = (t.slice(x, 0, range(i, i + 1)) for i in range(3))
+        scores = t.apply("divide", t.matmul(q, t.transpose(k, (0, 2, 1))), 8)
+        return t.matmul(t.emit(Softmax((2,)), [scores], scores.shape), v)
+
+    q, k, v = x = _random(3, 100, 64)
+    weights = np.exp(q @ k.T / 8)
+    return _traced(x, dtype, trace), x, (weights / weights.sum(1, keepdims=True) @ v)[None]
+
+
+def _layer_norm(dtype: np.dtype) -> tuple[Graph, np.ndarray, np.ndarray]:
+    x = _random(9, 768)
+    graph = _traced(x, dtype, lambda t, x: t.emit(LayerNorm((1,), epsilon=0), [x], x.shape))
+    return graph, x, (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+
+
+def _traced(x: np.ndarray, dtype: np.dtype, trace: Callable[[Tracer, Value], Value]) -> Graph:
+    tracer, value = Tracer(), Value(Spec(x.shape, dtype))
+    return tracer.graph([value], [trace(tracer, value)])
+
+
+_PROBES = {
+    "tensor_core": _convolution,
+    "tma_gemm": _dense,
+    "attention_tensor_core": _attention,
+    "normalize_rows": _layer_norm,
+}
+
+
+def fault_of(kernel: str, target: Target, run: Callable[[LaunchList, np.ndarray, Spec], np.ndarray]) -> str | None:
+    """What is wrong with the kernel's result, or None. `run` takes the input, and the result's spec."""
+    graph, x, right = _PROBES[kernel](dtype := target.inner_float)
+    launch_list = compile_graph(graph, "NHWC", replace(target, family="tensor_core", tuned=frozenset()))
+    assert kernel in (launch.program.kernel_name for launch in launch_list.launches)
+    found = run(launch_list, x.astype(dtype), Spec(right.shape, dtype))
     error = np.linalg.norm(found - right) / np.linalg.norm(right)
     limit = FP32_LIMIT if target.precision == "fp32" else REDUCED_LIMIT
-    return None if error < limit else f"its result differs from the reference by {error:.1e}"
+    return None if error < limit else f"the result of {kernel} differs from the reference by {error:.1e}"

@@ -1,0 +1,144 @@
+// Attention in float16 on NVIDIA's tensor cores (Ampere and later), after FlashAttention-2. WIDTH is 2.
+//
+// Each warp keeps TILES x 16 queries in registers. Blocks of 64 keys and values arrive in local memory through STAGES
+// buffers. Rows there are padded with zeros to DEPTH, and by 16 more bytes against bank conflicts.
+#include "attention/attention.cl"
+#include "include/ptx.cl"
+
+#define DEPTH (((HEAD > VALUE_HEAD ? HEAD : VALUE_HEAD) + 15) / 16 * 16)
+#define PITCH (2 * DEPTH + 16)
+#define CHUNKS (DEPTH / 8)
+#define KEYS 64
+#define BLOCK_BYTES (KEYS * PITCH)
+#define WARP_QUERIES (TILES * 16)
+#define QUERIES (GROUP_SIZE / 32 * WARP_QUERIES)
+#define FOR_ROWS(m, r) UNROLL for (int m = 0; m < TILES; m++) UNROLL for (int r = 0; r < 2; r++)
+
+typedef struct {
+    uint queries[TILES][DEPTH / 16][4];
+    float out[TILES][CHUNKS][4], maximum[TILES][2], total[TILES][2];
+} warp_state;
+
+FUNCTION void copy_rows(uint to, global const IN_TYPE *from, int pitch, const int rows, int real, const int columns) {
+    UNROLL for (int i = 0; i < rows * CHUNKS; i += GROUP_SIZE) {
+        const int row = (i + get_local_id(0)) / CHUNKS, chunk = (i + get_local_id(0)) % CHUNKS;
+        const bool is_real = row < real && chunk * 8 < columns;
+        if (rows * CHUNKS % GROUP_SIZE == 0 || row < rows)
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + row * PITCH + chunk * 16),
+                         "l"(from + (is_real ? row * pitch + chunk * 8 : 0)), "r"(is_real ? 16 : 0) : "memory");
+    }
+}
+
+FUNCTION float power_of_two(float v) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(v));
+    return v;
+}
+
+// Takes in `parts` x 16 keys from `block`. A constant `parts` keeps every array in registers.
+FUNCTION void attend(warp_state *w, uint block, const int parts, uint first_query, uint first_key,
+                     const uint starts[TENSORS], SCORE_PARAMETERS) {
+    const uint lane = get_local_id(0) % 32;
+    float scores[TILES][KEYS / 8][4] = {0};
+    UNROLL for (int d = 0; d < (HEAD + 15) / 16; d++)
+        UNROLL for (int n = 0; n < parts; n++) {
+            uint b[4];
+            LDMATRIX("", b, block + (n * 16 + lane % 8 + lane / 16 * 8) * PITCH + d * 32 + lane / 8 % 2 * 16);
+            UNROLL for (int m = 0; m < TILES; m++) {
+                multiply_add(scores[m][2 * n], w->queries[m][d], b);
+                multiply_add(scores[m][2 * n + 1], w->queries[m][d], b + 2);
+            }
+        }
+#if HAS_EXPRESSION
+    FOR_ROWS(m, r) UNROLL for (int n = 0; n < 2 * parts; n++) {
+        const uint query = min(first_query + m * 16 + r * 8 + lane / 4, g.queries - 1);
+        const uint key = min(first_key + n * 8 + lane % 4 * 2, (g.keys - 1) & ~1u);
+        float *pair = scores[m][n] + 2 * r;
+        const float2 s = SCORE((float2)(pair[0], pair[1]), query, key, ALIGNED_OPERANDS ? WIDTH : g.keys - key);
+        pair[0] = s.x, pair[1] = s.y;
+    }
+    // A mask of the lowest float would overflow if it were multiplied first.
+#define WEIGHT(s, shift) power_of_two(((s) - (shift)) * M_LOG2E_F)
+#else
+#define WEIGHT(s, shift) power_of_two((s) * (g.scale * M_LOG2E_F) - (shift) * (g.scale * M_LOG2E_F))
+#endif
+    if (first_key + parts * 16 > g.keys)
+        UNROLL for (int i = 0; i < parts * 8; i++)
+            if (first_key + i / 4 * 8 + lane % 4 * 2 + i % 2 >= g.keys)
+                UNROLL for (int m = 0; m < TILES; m++) scores[m][i / 4][i % 4] = -INFINITY;
+
+    FOR_ROWS(m, r) {
+        float most = w->maximum[m][r];
+        UNROLL for (int i = 0; i < parts * 4; i++) most = fmax(most, scores[m][i / 2][r * 2 + i % 2]);
+        most = fmax(most, shuffle_xor(most, 1));
+        most = fmax(most, shuffle_xor(most, 2));
+        const float shift = SHIFT(most), rescaling = WEIGHT(w->maximum[m][r], shift);
+        w->maximum[m][r] = most;
+        w->total[m][r] *= rescaling;
+        UNROLL for (int i = 0; i < 2 * CHUNKS; i++) w->out[m][i / 2][r * 2 + i % 2] *= rescaling;
+        UNROLL for (int i = 0; i < parts * 4; i++) {
+            float *s = scores[m][i / 2] + r * 2 + i % 2;
+            w->total[m][r] += *s = WEIGHT(*s, shift);
+        }
+    }
+
+    UNROLL for (int n = 0; n < parts; n++) {
+        uint weights[TILES][4], b[4];
+        FOR_ROWS(m, r) UNROLL for (int i = 0; i < 2; i++)
+            weights[m][2 * i + r] = as_halves(scores[m][2 * n + i][2 * r], scores[m][2 * n + i][2 * r + 1]);
+        UNROLL for (int d = 0; d < (VALUE_HEAD + 15) / 16; d++) {
+            LDMATRIX(".trans", b, block + BLOCK_BYTES + (n * 16 + lane % 16) * PITCH + d * 32 + lane / 16 * 16);
+            UNROLL for (int m = 0; m < TILES; m++) {
+                multiply_add(w->out[m][2 * d], weights[m], b);
+                multiply_add(w->out[m][2 * d + 1], weights[m], b + 2);
+            }
+        }
+    }
+}
+
+KERNEL attention_tensor_core(ATTENTION_PARAMETERS) {
+    local uchar memory[QUERIES * PITCH + STAGES * 2 * BLOCK_BYTES] __attribute__((aligned(128)));
+    uint starts[TENSORS];
+    const uint lane = get_local_id(0) % 32, warp_row = get_local_id(0) / 32 * WARP_QUERIES;
+    const uint first = locate_block(get_group_id(0), g, starts) * QUERIES, first_query = first + warp_row;
+    const uint queries = (uint)(size_t)memory, stages = queries + QUERIES * PITCH;
+#define BLOCK_AT(key) (stages + (key) / KEYS % STAGES * 2 * BLOCK_BYTES)
+#define FETCH(key) \
+    copy_rows(BLOCK_AT(key), ROW(k, K, key), g.layouts[K].across, KEYS, g.keys - (key), HEAD); \
+    copy_rows(BLOCK_AT(key) + BLOCK_BYTES, ROW(v, V, key), g.layouts[V].across, KEYS, g.keys - (key), VALUE_HEAD);
+    copy_rows(queries, ROW(q, Q, first), g.layouts[Q].across, QUERIES, g.queries - first, HEAD);
+    FETCH(0)
+
+    warp_state w = {0};
+    FOR_ROWS(m, r) w.maximum[m][r] = -INFINITY;
+    ROLLED for (uint key = 0; key < (STAGES == 1 ? 1 : g.keys); key += KEYS) {
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (STAGES > 1 && key + KEYS < g.keys) { FETCH(key + KEYS) }
+        if (key == 0)
+            UNROLL for (int m = 0; m < TILES; m++)
+                UNROLL for (int d = 0; d < DEPTH / 16; d++)
+                    LDMATRIX("", w.queries[m][d], queries + (warp_row + m * 16 + lane % 16) * PITCH + d * 32 + lane / 16 * 16);
+        if (first_query >= g.queries) continue;
+        if (g.keys - key > 16) attend(&w, BLOCK_AT(key), KEYS / 16, first_query, key, starts, OPERANDS(OPERAND_NAME) g);
+        else attend(&w, BLOCK_AT(key), 1, first_query, key, starts, OPERANDS(OPERAND_NAME) g);
+    }
+
+    // The results leave through the warp's own rows of the queries, so that global stores are coalesced.
+    local uchar *rows = memory + warp_row * PITCH;
+    sync_warp();
+    FOR_ROWS(m, r) {
+        float total = w.total[m][r];
+        total += shuffle_xor(total, 1);
+        total += shuffle_xor(total, 2);
+        const float inverse = native_recip(total);
+        UNROLL for (int n = 0; n < VALUE_HEAD / 8; n++)
+            *(local uint *)(rows + (m * 16 + r * 8 + lane / 4) * PITCH + n * 16 + lane % 4 * 4) =
+                as_halves(AVERAGE(w.out[m][n][2 * r], inverse), AVERAGE(w.out[m][n][2 * r + 1], inverse));
+    }
+    sync_warp();
+    UNROLL for (uint i = 0; i < WARP_QUERIES * (VALUE_HEAD / 8); i += 32) {
+        const uint row = (i + lane) / (VALUE_HEAD / 8), chunk = (i + lane) % (VALUE_HEAD / 8);
+        if (row < WARP_QUERIES && first_query + row < g.queries)
+            ((global uint4 *)ROW(y, Y, first_query + row))[chunk] = *(local uint4 *)(rows + row * PITCH + chunk * 16);
+    }
+}

@@ -1,0 +1,42 @@
+// Inline PTX that NVIDIA's kernels share. Addresses in local memory are 32-bit integers.
+
+// For loops that run no faster unrolled, and take the driver longer to compile.
+#define ROLLED _Pragma("unroll 1")
+
+// The driver's compiler lacks Hopper's instructions, so those lines are comments until the runtime patches the PTX.
+#define HOPPER(line) "//SM90A " line
+// Until then the kernel ends at once, so the driver spends no time on assembling a form that never runs.
+#define RETURN_UNLESS_PATCHED() asm volatile("{\n" HOPPER("bra.uni patched;") "\nret;\npatched:\n}")
+
+// For wgmma: a tile with a 128-byte swizzle, and 1,024 bytes from one group of 8 rows to the next.
+FUNCTION ulong descriptor(uint address) { return (address & 0x3FFFF) >> 4 | 1UL << 16 | 64UL << 32 | 1UL << 62; }
+
+#define LDMATRIX(form, to, address) \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"((to)[0]), "=r"((to)[1]), "=r"((to)[2]), "=r"((to)[3]) : "r"(address) : "memory")
+
+// c += a b for a warp, with 16 x 8 accumulators and 32 bytes of the reduction.
+FUNCTION void multiply_add(float *c, const uint *a, const uint *b) {
+#if IN_IS_HALF
+#define MMA "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+#else
+#define MMA "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+#endif
+    asm(MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+FUNCTION uint as_halves(float low, float high) {
+    uint both;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
+}
+
+// The value of the lane whose index differs from this one's by the bits in `mask`.
+FUNCTION float shuffle_xor(float v, int mask) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(v) : "r"(mask));
+    return v;
+}
+
+FUNCTION void sync_warp(void) { asm volatile("bar.warp.sync -1;" ::: "memory"); }
