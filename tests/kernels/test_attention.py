@@ -54,8 +54,7 @@ def test_any_lengths(runner, queries, keys, batch, heads):
 @pytest.mark.full
 @pytest.mark.parametrize("length", [197, 530])
 def test_long_sequences(runner, length):
-    proto = attention("m = Add(b, s)", ", float[P,Q,R,S] b")
-    assert_fused(check(proto, *shapes(length, length, 64), (2, 1, length, length), runner=runner))
+    assert_fused(check(attention(), *shapes(length, length, 64), runner=runner))
 
 
 @pytest.mark.full

@@ -72,12 +72,13 @@ FUNCTION uint output_offset(uint pixel, const geometry g) { return g.out_offset 
 #define CENTRED(input, g) (input)
 #endif
 
-// Scales an accumulator and adds the bias. `at` is its channel in the weights, whose groups are padded to whole tiles.
 #if QUANTIZED
-#define SCALED(sum, at) (CONVERT(float, (sum) + READ(int, biases + (at))) * READ(float, scales + (at)))
+#define AFFINE(sum, scale, bias) (CONVERT(float, (sum) + (bias)) * (scale))
 #else
-#define SCALED(sum, at) ((sum) * READ(float, scales + (at)) + READ(float, biases + (at)))
+#define AFFINE(sum, scale, bias) ((sum) * (scale) + (bias))
 #endif
+// `at` is the accumulator's channel in the weights, whose groups are padded to whole tiles.
+#define SCALED(sum, at) AFFINE(sum, READ(float, scales + (at)), READ(VALUE, biases + (at)))
 #define FINISH(sum, at, pixel, channel, count, aligned) \
     apply_epilogue(SCALED(sum, at), pixel, channel, count, aligned, 0.0f, EPILOGUE)
 

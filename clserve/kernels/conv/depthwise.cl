@@ -17,7 +17,7 @@
 
 KERNEL depthwise(CONV_PARAMETERS(VALUE), global const IN_TYPE *restrict zeros, const divisor bands,
                  const divisor strips, const grid work) {
-    // Dense tensors have a program of their own, since offsets and a second pitch cost a GPU's work-item registers.
+    // Dense tensors have a program of their own, without the offsets and the second pitch.
     const size_t channels = g.out_channels, out_pitch = IN_PLACE ? g.out_pitch : channels;
     const uint offset = IN_PLACE ? g.offset : 0;
     FOR_OUTER(strip, work) {
@@ -46,6 +46,9 @@ KERNEL depthwise(CONV_PARAMETERS(VALUE), global const IN_TYPE *restrict zeros, c
                 UNROLL for (int i = 0; i < COLUMNS * WIDTH; i += LINE)
                     PREFETCH(y + target + (r * g.out_width + COLUMNS) * out_pitch + channel * COLUMNS + i);
 #endif
+            // These are read once and early. Behind the stores' branches, they would cost a GPU a third more time.
+            const floats scale = READ(float, scales + channel);
+            const values bias = READ(VALUE, biases + channel);
             values acc[ROWS][COLUMNS];
             UNROLL for (int i = 0; i < ROWS * COLUMNS; i++) acc[i / COLUMNS][i % COLUMNS] = 0;
 
@@ -67,7 +70,8 @@ KERNEL depthwise(CONV_PARAMETERS(VALUE), global const IN_TYPE *restrict zeros, c
                     const uint step = r * g.out_width + c;
                     if ((r == 0 || row + r < g.out_height) && column + c < g.out_width)
                         store(y + (target + step * out_pitch + channel),
-                              FINISH(acc[r][c], channel, corner + step, channel, WIDTH, true));
+                              apply_epilogue(AFFINE(acc[r][c], scale, bias), corner + step, channel, WIDTH, true, 0.0f,
+                                             EPILOGUE));
                 }
         }
     }

@@ -68,6 +68,7 @@ def _unrolled(builder: Builder, problem: ConvProblem, tile: DepthwiseTile) -> No
         problem.defines(tile.width)
         | {"ROWS": tile.rows, "COLUMNS": tile.columns, "WINDOW_Y": window.size[0], "WINDOW_X": window.size[1]}
         | {"IN_PLACE": not (problem.x.is_dense(NHWC) and problem.y.is_dense(NHWC))}
+        | ({"PTX_CLAMP": 1} if builder.target.tensor_cores else {})
         | {"STRIDE_Y": window.stride[0], "STRIDE_X": window.stride[1]}
         | {"DILATION_Y": window.dilation[0], "DILATION_X": window.dilation[1]},
         problem.y.shape[0] * bands * strips,

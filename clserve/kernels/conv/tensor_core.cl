@@ -6,6 +6,7 @@
 // Weights are [step][channel][128 bytes]. The tap table has an entry for each COPY bytes. WIDTH is 2.
 // With TF32X3, three TF32 products stand for one in fp32, and a tile's weights are followed by their low parts.
 #define PTX_CLAMP
+#define APPROXIMATE_ERF
 #include "conv/conv.cl"
 #include "include/ptx.cl"
 

@@ -4,6 +4,7 @@
 // tiles. Two consumer warpgroups multiply 64 rows each with wgmma. Weights are [tile][step][TILE_N][128 swizzled bytes],
 // with every 32 columns ordered so that a work-item's accumulators are 8 adjacent results. WIDTH is 8.
 #define PTX_CLAMP
+#define APPROXIMATE_ERF
 #include "include/common.cl"
 #include "include/storage.cl"
 #include "include/epilogue.cl"

@@ -5,7 +5,7 @@
 
 // Where the result is rounded to float16 anyway, the exact erf would cost a GEMM with GELU a third of its time.
 // This fit is within 3e-5 of GELU before the hardware's tanh rounds it to 11 bits.
-#if defined(PTX_CLAMP) && OUT_IS_HALF
+#if defined(APPROXIMATE_ERF) && OUT_IS_HALF
 FUNCTION floats approximate_erf(floats v) {
     const floats square = fmin(v * v, 25.0f);
     lanes result = {v * (1.12784647f + square * (0.104667773f - 0.00198847925f * square))};
