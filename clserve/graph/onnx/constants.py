@@ -23,81 +23,19 @@ if TYPE_CHECKING:
     from onnx.reference import ReferenceEvaluator
 
 # An input that reaches a weight or a shape through only these is read on the host, as a parameter.
-SHAPE_ARITHMETIC = frozenset(
-    [
-        "Abs",
-        "Add",
-        "Cast",
-        "CastLike",
-        "Ceil",
-        "Clip",
-        "Concat",
-        "ConstantOfShape",
-        "Div",
-        "Equal",
-        "Expand",
-        "Flatten",
-        "Floor",
-        "Gather",
-        "Identity",
-        "If",
-        "Max",
-        "Min",
-        "Mod",
-        "Mul",
-        "Neg",
-        "Pow",
-        "Range",
-        "Reciprocal",
-        "ReduceProd",
-        "Reshape",
-        "Round",
-        "Slice",
-        "Split",
-        "Sqrt",
-        "Squeeze",
-        "Sub",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
-)
+SHAPE_ARITHMETIC = {"Abs", "Add", "Ceil", "Clip", "Div", "Equal", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Pow"}
+SHAPE_ARITHMETIC |= {"Cast", "CastLike", "If", "Range", "Reciprocal", "ReduceProd", "Round", "Sqrt", "Sub", "Where"}
+SHAPE_ARITHMETIC |= {"Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice"}
+SHAPE_ARITHMETIC |= {"Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 # Operators whose names start so are random, or work on other things than tensors.
-_NEVER = (
-    "Random",
-    "Bernoulli",
-    "Multinomial",
-    "Dropout",
-    "Loop",
-    "Scan",
-    "Sequence",
-    "SplitToSequence",
-    "Optional",
-)
-
-
+_NEVER = "Random", "Bernoulli", "Multinomial", "Dropout", "Loop", "Scan", "Sequence", "SplitToSequence", "Optional"
 # These are traced as for a device, and their primitives run in NumPy. ONNX's reference evaluator is slower, copies
 # broadcast arrays, and gets some cases wrong, mostly in older opsets.
-_TRACED = frozenset(
-    [
-        *("Concat", "ConstantOfShape", "CumSum", "Expand", "Flatten", "Gather", "GatherND", "Identity", "If"),
-        *("Reshape", "Resize", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-    ]
-)
+_TRACED = {"Concat", "ConstantOfShape", "CumSum", "Expand", "Flatten", "Gather", "GatherND", "Identity", "If"}
+_TRACED |= {"Reshape", "Resize", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 _FOLDED_BY_TRACING = "CastLike", "Pad"  # given constants, their traces return constants
 # The reference evaluator is not trusted with operators whose names end so.
-_LEFT_TO_THE_DEVICE = (
-    "Softmax",
-    "Hardmax",
-    "Resize",
-    "Upsample",
-    "Conv",
-    "ConvTranspose",
-    "Pool",
-    "LRN",
-    "GroupNormalization",
-)
+_DEVICE_ONLY = "Softmax", "Hardmax", "Resize", "Upsample", "Conv", "ConvTranspose", "Pool", "LRN", "GroupNormalization"
 # Before these opsets the operators meant something else, and the evaluator knows only what they mean now.
 _REDEFINED_IN = {"Scatter": 11, "Hardmax": 13, "LogSoftmax": 13, "Softmax": 13, "BatchNormalization": 14}
 _REDEFINED_IN |= {"RoiAlign": 16, "DequantizeLinear": 19, "QuantizeLinear": 19, "DFT": 20, "GridSample": 20}
@@ -105,7 +43,7 @@ _TRUSTED_OPSET = 14  # a whole model is converted to at least this, since its vi
 
 
 def can_evaluate(node: OnnxNode) -> bool:
-    return node.version is not None and not node.kind.startswith(_NEVER) and not node.kind.endswith(_LEFT_TO_THE_DEVICE)
+    return node.version is not None and not node.kind.startswith(_NEVER) and not node.kind.endswith(_DEVICE_ONLY)
 
 
 def may_fold(node: OnnxNode) -> bool:

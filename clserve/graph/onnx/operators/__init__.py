@@ -1,39 +1,9 @@
 """Each ONNX operator in terms of the graph's primitives. Importing a module registers its operators."""
 
-from clserve.graph.onnx.node import OPERATORS
-from clserve.graph.onnx.operators import (
-    arithmetic,
-    attention,
-    casts,
-    convolutions,
-    einsum,
-    fused,
-    fused_attention,
-    grid_sample,
-    indexing,
-    matrices,
-    normalization,
-    pools,
-    reductions,
-    resize,
-    shapes,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "OPERATORS",
-    "arithmetic",
-    "attention",
-    "casts",
-    "convolutions",
-    "einsum",
-    "fused",
-    "fused_attention",
-    "grid_sample",
-    "indexing",
-    "matrices",
-    "normalization",
-    "pools",
-    "reductions",
-    "resize",
-    "shapes",
-]
+from clserve.graph.onnx.node import OPERATORS as OPERATORS
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
