@@ -92,6 +92,12 @@ def test_a_fully_masked_row_gives_what_the_unfused_graph_gives(runner, fill, zer
     assert_fused(runner.kernels(clserve.load(proto), batch))
 
 
+@pytest.mark.full
+def test_scores_that_the_model_rounds_to_float16():
+    q, k, v = (np.rint(random_array(seed, shape) * 20) for seed, shape in enumerate(shapes()))  # exact products
+    assert_fused(check(attention("h = Cast<to=10>(s) m = Cast<to=1>(h)"), q, k, v))
+
+
 def test_grouped_queries_copy_no_keys():
     repeat = "{0}u = Unsqueeze({0}0, two) {0}e = Expand({0}u, groups) {0} = Reshape({0}e, heads)"
     body = f"{repeat.format('k')} {repeat.format('v')} {PRODUCT} w = Softmax(s) y = MatMul(w, v)"

@@ -18,8 +18,9 @@ from clserve.graph.tracer import Tracer
 from clserve.ops.spec import FLOAT32, is_narrow_float
 
 _HEADS = range(8, 129)
-_FUNCTIONS = "add", "subtract", "multiply", "divide", "choose", "tanh", "minimum", "maximum", "clamp"
+_FUNCTIONS = "add", "subtract", "multiply", "divide", "choose", "tanh", "minimum", "maximum", "clamp", "round_to_half"
 _MOST_MASKS = 3
+_LEAST_EARLY_SCALE = 1e-3  # a smaller scale of q or k may be there to keep their product from overflowing
 
 Shape = tuple[int, ...]
 
@@ -71,7 +72,7 @@ class _Pattern:
 
     def _softmax(self, x: Value) -> Node | None:
         node = self._sole_producer(x)
-        while node and (is_cast(node) or _keeps_matrices(node)):
+        while node and (is_cast(node) or function_of(node) == "round_to_half" or _keeps_matrices(node)):
             node = self._sole_producer(node.inputs[0])
         if node and function_of(node) == "choose":
             is_nan, zero, weights = node.inputs
@@ -89,7 +90,11 @@ class _Pattern:
             return [(node, 0)]
         if is_cast(node) or _keeps_matrices(node) or _is_supported(node):
             for position, scores in enumerate(node.inputs):
-                if scores.spec.size == x.spec.size and (path := self._path_from_product(scores)):
+                if (
+                    node.inputs.count(scores) == 1
+                    and scores.spec.size == x.spec.size
+                    and (path := self._path_from_product(scores))
+                ):
                     return [*path, (node, position)]
         return None
 
@@ -117,7 +122,7 @@ class _Pattern:
         stack = x.shape[:-2]
         while node := self._matcher.producers.get(x):
             position = int(number(node.inputs[0]) is not None and len(node.inputs) == 2)
-            if takes_scale and (factor := _factor(node, position)):
+            if takes_scale and (factor := _factor(node, position)) and factor > _LEAST_EARLY_SCALE:
                 self.scale *= factor
             elif isinstance(node.primitive, p.Transpose) and node.primitive.axes == _swapped(x.rank):
                 is_transposed = not is_transposed

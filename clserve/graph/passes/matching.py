@@ -25,9 +25,8 @@ def function_of(node: Node) -> str:
 
 
 def is_cast(node: Node) -> bool:
-    """Between float16 and float32, where a fused kernel has float32 anyway."""
-    is_named = function_of(node) in ("cast", "round_to_half")
-    return is_named and is_narrow_float(node.inputs[0].dtype) and is_narrow_float(node.output.dtype)
+    """Between float16 and float32. A model's own rounding to float16 is another function, and is kept."""
+    return function_of(node) == "cast" and is_narrow_float(node.inputs[0].dtype) and is_narrow_float(node.output.dtype)
 
 
 def number(x: Value) -> float | None:

@@ -65,11 +65,13 @@ FUNCTION void normalize_row(global const IN_TYPE *x, global OUT_TYPE *y, uint ro
     floats share = nothing;
     float centre = 0;
     if (KIND != RMS_NORM) {
+        // About a pivot, a constant row's mean is exact. Else a small epsilon would amplify its rounding error.
+        const float pivot = IS_NORM && length ? load_one(x) : 0.0f;
         FOR_ELEMENTS(i) {
-            const floats v = ELEMENTS(i, nothing);
-            share = IS_NORM ? share + v : op_maximum(share, v);
+            const floats v = ELEMENTS(i, IS_NORM ? pivot : nothing);
+            share = IS_NORM ? share + (v - pivot) : op_maximum(share, v);
         }
-        centre = row_total(share, !IS_NORM, shares) / (IS_NORM ? length : 1);
+        centre = pivot + row_total(share, !IS_NORM, shares) / (IS_NORM ? length : 1);
     }
 
     // For the logarithm the peaks are counted apart: beside their ones, a small rest would be lost.
