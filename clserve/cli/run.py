@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,43 +22,72 @@ _WRONG_USAGE, _SOME_FAILED = 2, 3
 _PATHS = "MODEL INPUT OUTPUT"
 
 
-def _flag(name: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+def _flag(name: str, metavar: str | None, text: str, group: str | None = None) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False, rich_help_panel=group)
+
+
+_input, _images, _text, _output, _running, _workers = (
+    partial(_flag, group=group) for group in ("Input", "Images", "Text", "Output", "Running", "Workers")
+)
 
 
 # Each flag but --config and --json is the field of `JobSpec` with its name, which has the defaults and the checks.
 def run(
     paths: Annotated[list[str] | None, typer.Argument(metavar=_PATHS, show_default=False)] = None,
     config: Annotated[str | None, _flag("--config", "FILE", "A job spec in YAML or JSON. Flags override it.")] = None,
-    resize: Annotated[str | None, _flag("--resize", "N|HxW", "Scale images to this shorter side, or size.")] = None,
-    crop: Annotated[str | None, _flag("--crop", "N|HxW", "Then keep this much of their centre.")] = None,
-    interpolation: Annotated[str | None, _flag("--interpolation", "NAME", "bilinear, bicubic or nearest.")] = None,
-    mean: Annotated[str | None, _flag("--mean", "R,G,B", "Subtract this, on the 0-1 scale.")] = None,
-    std: Annotated[str | None, _flag("--std", "R,G,B", "Then divide by this.")] = None,
-    max_pixels: Annotated[int | None, _flag("--max-pixels", "N", "Refuse larger images (100 million).")] = None,
-    model_layout: Annotated[str | None, _flag("--model-layout", "LAYOUT", "NCHW (the default) or NHWC.")] = None,
-    input_layout: Annotated[str | None, _flag("--input-layout", "LAYOUT", "Of arrays, if not the model's.")] = None,
-    input_column: Annotated[str | None, _flag("--input-column", "NAMES", "Of Parquet: one for each input.")] = None,
-    id_column: Annotated[str | None, _flag("--id-column", "NAME", "Of Parquet, in place of row numbers.")] = None,
-    outputs: Annotated[str | None, _flag("--outputs", "NAMES", "Write only these of the model's outputs.")] = None,
-    top_k: Annotated[int | None, _flag("--top-k", "K", "Write only the best classes and their scores.")] = None,
-    labels: Annotated[str | None, _flag("--labels", "FILE", "The classes' names, as lines or JSON.")] = None,
-    images: Annotated[str | None, _flag("--images", "png|jpg", "Write the output as image files.")] = None,
-    image_range: Annotated[str | None, _flag("--image-range", "A,B", "The output's black and white (0,1).")] = None,
-    batch_size: Annotated[int | None, _flag("--batch-size", "N", "Inputs in a batch (by their size).")] = None,
-    readers: Annotated[int | None, _flag("--readers", "N", "Processes that read and write (one a core).")] = None,
-    max_failed: Annotated[int | None, _flag("--max-failed", "N", "Stop when more inputs have failed.")] = None,
-    redo_changed: Annotated[bool | None, _flag("--redo-changed", None, "Replace changed inputs' results.")] = None,
-    workers: Annotated[int | None, _flag("--workers", "N", "One for each GPU, else for each node.")] = None,
-    device: Annotated[str | None, _flag("--device", "D", "auto, cpu, gpu, part of a name, or an index.")] = None,
-    precision: Annotated[str | None, _flag("--precision", "P", "fp32 (the default), tf32 or fp16.")] = None,
-    address: Annotated[str | None, _flag("--address", "A", "The Ray cluster to join, or local.")] = None,
-    gpus_per_worker: Annotated[float | None, _flag("--gpus-per-worker", "X", "Up to 1 (the default).")] = None,
-    start_timeout: Annotated[float | None, _flag("--start-timeout", "S", "How long to wait for workers (120).")] = None,
-    timeout: Annotated[float | None, _flag("--timeout", "S", "The most that a batch may take on a device.")] = None,
-    metrics_port: Annotated[int | None, _flag("--metrics-port", "N", "Serve Prometheus metrics here.")] = None,
-    metrics_host: Annotated[str | None, _flag("--metrics-host", "H", "On this interface (127.0.0.1).")] = None,
-    pushgateway: Annotated[str | None, _flag("--pushgateway", "URL", "Send the metrics there.")] = None,
+    input_column: Annotated[str | None, _input("--input-column", "NAMES", "Of a table: one for each input.")] = None,
+    id_column: Annotated[str | None, _input("--id-column", "NAME", "Of a table, in place of row numbers.")] = None,
+    model_layout: Annotated[str | None, _input("--model-layout", "LAYOUT", "NCHW (the default) or NHWC.")] = None,
+    input_layout: Annotated[str | None, _input("--input-layout", "LAYOUT", "Of arrays, if not the model's.")] = None,
+    preprocess: Annotated[str | None, _input("--preprocess", "F", "module:function or file.py:function.")] = None,
+    limit: Annotated[int | None, _input("--limit", "N", "Only the first N inputs.")] = None,
+    resize: Annotated[str | None, _images("--resize", "N|HxW", "Scale images to this shorter side, or size.")] = None,
+    crop: Annotated[str | None, _images("--crop", "N|HxW", "Then keep this much of their centre.")] = None,
+    crop_offset: Annotated[
+        str | None, _images("--crop-offset", "round|floor", "How to round the crop's offset.")
+    ] = None,
+    max_side: Annotated[int | None, _images("--max-side", "N", "A cap on the longer side after --resize.")] = None,
+    letterbox: Annotated[int | None, _images("--letterbox", "N", "Fit images into a padded square.")] = None,
+    interpolation: Annotated[str | None, _images("--interpolation", "NAME", "bilinear, bicubic or nearest.")] = None,
+    mean: Annotated[str | None, _images("--mean", "R,G,B", "Subtract this, on the 0-1 scale.")] = None,
+    std: Annotated[str | None, _images("--std", "R,G,B", "Then divide by this.")] = None,
+    max_pixels: Annotated[int | None, _images("--max-pixels", "N", "Refuse larger images (100 million).")] = None,
+    tile: Annotated[int | None, _images("--tile", "N", "Run on tiles of at most N x N pixels.")] = None,
+    overlap: Annotated[int | None, _images("--overlap", "N", "Pixels of context around each tile.")] = None,
+    tokenizer: Annotated[str | None, _text("--tokenizer", "T", "A tokenizer.json, folder or hf:// name.")] = None,
+    max_length: Annotated[int | None, _text("--max-length", "N", "Truncate to this many tokens.")] = None,
+    pooling: Annotated[str | None, _text("--pooling", "mean|cls", "One embedding for each text.")] = None,
+    outputs: Annotated[str | None, _output("--outputs", "NAMES", "Write only these of the model's outputs.")] = None,
+    keep_columns: Annotated[str | None, _output("--keep-columns", "NAMES", "Copy these input columns.")] = None,
+    softmax: Annotated[bool | None, _output("--softmax", None, "Probabilities in place of logits.")] = None,
+    normalize: Annotated[
+        bool | None, _output("--normalize/--no-normalize", None, "Unit L2 norm along the last axis.")
+    ] = None,
+    top_k: Annotated[int | None, _output("--top-k", "K", "Write only the best classes and their scores.")] = None,
+    labels: Annotated[str | None, _output("--labels", "FILE", "The classes' names, as lines or JSON.")] = None,
+    fixed_size: Annotated[bool | None, _output("--fixed-size/--no-fixed-size", None, "Use fixed-size lists.")] = None,
+    detect: Annotated[str | None, _output("--detect", "detr|yolo", "Write boxes, scores and classes.")] = None,
+    threshold: Annotated[float | None, _output("--threshold", "X", "The lowest score to keep (0.5).")] = None,
+    iou: Annotated[float | None, _output("--iou", "X", "The overlap for YOLO's NMS (0.7).")] = None,
+    argmax: Annotated[bool | None, _output("--argmax", None, "A class for each pixel.")] = None,
+    images: Annotated[str | None, _output("--images", "png|jpg", "Write the output as image files.")] = None,
+    image_range: Annotated[str | None, _output("--image-range", "A,B", "The output's black and white (0,1).")] = None,
+    postprocess: Annotated[str | None, _output("--postprocess", "F", "The same, from outputs to columns.")] = None,
+    dry_run: Annotated[bool | None, _running("--dry-run", None, "Print the plan, and write nothing.")] = None,
+    batch_size: Annotated[int | None, _running("--batch-size", "N", "Inputs in a batch (by their size).")] = None,
+    readers: Annotated[int | None, _running("--readers", "N", "Processes that read and write (one a core).")] = None,
+    max_failed: Annotated[int | None, _running("--max-failed", "N", "Stop when more inputs have failed.")] = None,
+    redo_changed: Annotated[bool | None, _running("--redo-changed", None, "Replace changed inputs' results.")] = None,
+    workers: Annotated[int | None, _workers("--workers", "N", "One for each GPU, else for each node.")] = None,
+    device: Annotated[str | None, _workers("--device", "D", "auto, cpu, gpu, part of a name, or an index.")] = None,
+    precision: Annotated[str | None, _workers("--precision", "P", "fp32 (the default), tf32 or fp16.")] = None,
+    address: Annotated[str | None, _workers("--address", "A", "The Ray cluster to join, or local.")] = None,
+    gpus_per_worker: Annotated[float | None, _workers("--gpus-per-worker", "X", "Up to 1 (the default).")] = None,
+    start_timeout: Annotated[float | None, _workers("--start-timeout", "S", "Time to wait for workers (120).")] = None,
+    timeout: Annotated[float | None, _workers("--timeout", "S", "The most that a batch may take.")] = None,
+    metrics_port: Annotated[int | None, _workers("--metrics-port", "N", "Serve Prometheus metrics here.")] = None,
+    metrics_host: Annotated[str | None, _workers("--metrics-host", "H", "On this interface (127.0.0.1).")] = None,
+    pushgateway: Annotated[str | None, _workers("--pushgateway", "URL", "Send the metrics there.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run a model over files, and write its results as Parquet. The same command again resumes.

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -63,6 +64,8 @@ _Count = Annotated[int, Field(ge=1, strict=True)]
 _Size = Annotated[int | tuple[int, int], BeforeValidator(_size)]
 _Number = Annotated[float, Field(allow_inf_nan=False)]
 _Numbers = Annotated[tuple[_Number, ...], Field(min_length=1), BeforeValidator(_items)]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+_Hook = str | Callable[..., Any]
 _Names = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_items)]
 
 
@@ -78,6 +81,9 @@ class JobSpec(Frozen):
     resize: _Size | None = None
     crop: _Size | None = None
     interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+    crop_offset: Literal["round", "floor"] = "round"
+    max_side: _Count | None = None
+    letterbox: _Count | None = None
     mean: _Numbers | None = None
     std: _Numbers | None = None
     max_pixels: _Count = 100_000_000
@@ -85,6 +91,11 @@ class JobSpec(Frozen):
     input_layout: Layout | None = None
     input_column: _Names | None = None
     id_column: str | None = None
+    tokenizer: Annotated[str, BeforeValidator(_path)] | None = None
+    max_length: _Count | None = None
+    preprocess: _Hook | None = None
+    tile: _Count | None = None
+    overlap: Annotated[int, Field(ge=0, strict=True)] = 0
 
     # From the model to the output.
     outputs: _Names | None = None
@@ -92,12 +103,24 @@ class JobSpec(Frozen):
     labels: Annotated[str | tuple[str, ...], BeforeValidator(_labels)] | None = None
     images: Literal["png", "jpg"] | None = None
     image_range: Annotated[tuple[_Number, _Number], BeforeValidator(_items)] = (0, 1)
+    keep_columns: _Names | None = None
+    softmax: bool = False
+    normalize: bool = False
+    pooling: Literal["mean", "cls"] | None = None
+    argmax: bool = False
+    fixed_size: bool = False
+    detect: Literal["detr", "yolo"] | None = None
+    threshold: _Fraction = 0.5
+    iou: _Fraction = 0.7
+    postprocess: _Hook | None = None
 
     # How the job runs.
     batch_size: _Count | None = None
     readers: _Count | None = None
     max_failed: Annotated[int, Field(ge=0, strict=True)] | None = None
     redo_changed: bool = False
+    limit: _Count | None = None
+    dry_run: bool = False
 
     # As for `Pool`.
     workers: _Count | tuple[_Count, _Count] | None = None

@@ -81,7 +81,7 @@ def _first_accepted(source: Source, decode: Decoder, adapter: InputAdapter, rows
             (record,) = source.read_task(np.array([index]))()
             if isinstance(record, Exception):
                 raise record
-            schemas = _candidate_schemas(schema_of(decode(record)), decode)
+            schemas = _candidate_schemas(schema_of(decode(record.fields)), decode)
         except Outage as outage:
             outages.append(outage)  # it may affect only this file
             if len(outages) == _MAX_OUTAGES:

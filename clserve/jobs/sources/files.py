@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clserve.jobs.sources.access import read_failure
-from clserve.jobs.sources.source import FileListing, InputFormat, ReadTask, Records, Source
+from clserve.jobs.sources.source import FileListing, InputFormat, ReadTask, Record, Records, Source
 from clserve.jobs.storage import StoragePath
 
 _IMAGE_SUFFIXES = ".bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp .avif"
@@ -62,9 +62,9 @@ def _read_files(folder: StoragePath, names: list[str]) -> Records:
         yield from (read.result() for read in ahead)
 
 
-def _read(file: StoragePath) -> bytes | Exception:
+def _read(file: StoragePath) -> Record | Exception:
     try:
-        return file.read()
+        return Record({"data": file.read()})
     except (OSError, ValueError, MemoryError) as error:
         return read_failure(file, error)
 

@@ -12,7 +12,7 @@ import numpy as np
 from clserve.errors import InputError
 from clserve.jobs.sources.access import TableFile, read_failure
 from clserve.jobs.sources.files import open_files
-from clserve.jobs.sources.source import FileListing, InputFormat, ReadTask, Records, Source, consecutive
+from clserve.jobs.sources.source import FileListing, InputFormat, ReadTask, Record, Records, Source, consecutive
 from clserve.jobs.storage import LocalPath, StoragePath, reason
 
 _BYTES_PER_THREAD = 4 << 20
@@ -102,7 +102,7 @@ def _read_rows(file: TableFile, header: NpyHeader, rows: np.ndarray) -> Records:
         except (OSError, ValueError) as error:
             yield from [read_failure(file.path, error)] * count
         else:
-            yield from (block[row, ...] for row in range(count))
+            yield from (Record({"data": block[row, ...]}) for row in range(count))
 
 
 def _read_block(file: StoragePath, header: NpyHeader, first: int, count: int) -> np.ndarray:

@@ -161,6 +161,4 @@ def _record(columns: dict[str, str], slices: list[tuple[pa.Array, pa.Field]]) ->
         values = [value_of(*each) for each in slices]
     except ValueError as error:
         return error
-    if len(values) == 1:
-        return values[0]
-    return {name: value for name, value in zip(columns, values, strict=True) if not isinstance(value, bytes)}
+    return Record(dict(zip(columns if len(columns) > 1 else ["data"], values, strict=True)))

@@ -16,8 +16,16 @@ if TYPE_CHECKING:
 
     from clserve.jobs.spec import JobSpec
 
-# One input before it is decoded: a file's bytes, an array, or an array from each of several columns.
-Record = bytes | np.ndarray | dict[str, np.ndarray]
+
+class Record(NamedTuple):
+    """One input, before it is decoded."""
+
+    # A file's bytes, or a model's only input, is `data`. Several inputs have the model's names for them.
+    # For `--preprocess`, a table gives all its columns, under their own names.
+    fields: dict[str, Any]
+    kept: "pa.RecordBatch | None" = None  # one row, with the source's `kept_schema`
+
+
 # Yields a record for each input, or the exception for one that cannot be read. An `Outage` is raised instead.
 Records = Generator[Record | Exception, None, None]
 ReadTask = Callable[[], Records]  # picklable, so that it can run on any node
@@ -59,7 +67,7 @@ class Prefetched(ABC):
 class Source(ABC):
     """A job's inputs, indexed from 0."""
 
-    holds: Literal["images", "arrays"]
+    holds: Literal["images", "arrays", "text", "rows"]  # "rows" are a table's, for `--preprocess`
     origin: str  # what the ids are relative to
     ids: "pa.Array"
     stat_hashes: np.ndarray  # of each input's file
@@ -88,6 +96,11 @@ class Source(ABC):
         """All the inputs that are in the same file as this one."""
         return range(index, index + 1)
 
+    @property
+    def kept_schema(self) -> "pa.Schema | None":
+        """The columns of `--keep-columns` that the source has, in that order."""
+        return None
+
     def settings(self) -> dict[str, Any]:
         """For the manifest: the format's own choices that affect the results."""
         return {}
@@ -114,12 +127,13 @@ class Source(ABC):
 
 def checksum(record: Record) -> int:
     """The CRC-32 of an input, which tells a changed one from one that was only copied or touched."""
-    if isinstance(record, bytes):
-        return zlib.crc32(record)
     crc = 0
-    for array in record.values() if isinstance(record, dict) else [record]:
-        crc = zlib.crc32(f"{array.dtype.str}{array.shape}".encode(), crc)
-        crc = zlib.crc32(array.ravel().view(np.uint8).data, crc)
+    for value in record.fields.values():
+        if isinstance(value, bytes):
+            crc = zlib.crc32(value, crc)
+        else:
+            crc = zlib.crc32(f"{value.dtype.str}{value.shape}".encode(), crc)
+            crc = zlib.crc32(value.ravel().view(np.uint8).data, crc)
     return crc
 
 

@@ -1,14 +1,13 @@
 """Decodes a record into one row of a batch."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from clserve.errors import InputError
 from clserve.jobs.sources.npy import parse_npy
-from clserve.jobs.sources.source import Record
 from clserve.jobs.storage import reason
 from clserve.jobs.transforms.images.opening import open_image, pillow_limits
 
@@ -32,13 +31,12 @@ class ImageDecoder(NamedTuple):
     def one_shape(self) -> bool:
         return self.crop is not None or isinstance(self.resize, tuple)
 
-    def __call__(self, record: Record) -> np.ndarray:
-        assert isinstance(record, bytes)
-        if not record:
+    def __call__(self, row: dict[str, Any]) -> np.ndarray:
+        if not (content := row["data"]):
             raise InputError("the file is empty")
         try:
             with pillow_limits(self.max_pixels):
-                image = self._cropped(self._resized(self._converted(open_image(record, self.max_pixels))))
+                image = self._cropped(self._resized(self._converted(open_image(content, self.max_pixels))))
         except InputError:
             raise
         except Exception as error:  # a damaged file can make a decoder raise nearly anything
@@ -82,12 +80,12 @@ class ArrayDecoder(NamedTuple):
     one_shape: bool
     keeps_doubles: bool = False  # otherwise float64 is narrowed here, as the device would do anyway
 
-    def __call__(self, record: Record) -> Row:
-        if isinstance(record, dict):
-            return {name: self._as_row(array, self.shapes[name]) for name, array in record.items()}
-        if isinstance(record, bytes) and not record:
+    def __call__(self, row: dict[str, Any]) -> Row:
+        if len(self.shapes) > 1:
+            return {name: self._as_row(row[name], shape) for name, shape in self.shapes.items()}
+        if isinstance(data := row["data"], bytes) and not data:
             raise InputError("the file is empty")
-        array = parse_npy(record) if isinstance(record, bytes) else record
+        array = parse_npy(data) if isinstance(data, bytes) else data
         return self._as_row(array, next(iter(self.shapes.values())))
 
     def _as_row(self, array: np.ndarray, shape: RowShape) -> np.ndarray:

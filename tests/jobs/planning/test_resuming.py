@@ -116,7 +116,7 @@ def test_a_comparison_shows_its_progress_and_is_resumed_after_an_interrupt(run, 
     os.utime(file, (1, 1))
 
     def interrupt_at_the_last(record):
-        if record.item() == 299:
+        if record.fields["data"].item() == 299:
             raise KeyboardInterrupt
         return checksum(record)
 
@@ -127,7 +127,8 @@ def test_a_comparison_shows_its_progress_and_is_resumed_after_an_interrupt(run, 
     assert " of 300" in capsys.readouterr().err
     seen = []
     monkeypatch.setattr(
-        "clserve.jobs.planning.changes.checksum", lambda record: seen.append(record.item()) or checksum(record)
+        "clserve.jobs.planning.changes.checksum",
+        lambda record: seen.append(record.fields["data"].item()) or checksum(record),
     )
     assert (clserve.run_job(spec).already_done, seen) == (300, [299])
 

@@ -8,7 +8,7 @@ import pytest
 
 from clserve import InputError
 from clserve.jobs.sources import listing
-from clserve.jobs.sources.source import InputFormat, Source
+from clserve.jobs.sources.source import InputFormat, Record, Source
 from clserve.jobs.storage import StoragePath
 from clserve.jobs.storage.arrow import numbers
 from tests.jobs.samples import COPY, results, write
@@ -28,7 +28,7 @@ class ByteSource(Source):
 
 
 def read_bytes(file, inputs):
-    yield from np.frombuffer(file.read(), np.uint8)[inputs].reshape(-1, 1, 1, 1)
+    yield from (Record({"data": x}) for x in np.frombuffer(file.read(), np.uint8)[inputs].reshape(-1, 1, 1, 1))
 
 
 def open_bytes(listing, spec, model_inputs):

@@ -34,7 +34,8 @@ def opened(file, inputs=("x",), **fields):
 
 def read(source):
     with ThreadPoolExecutor(1) as reader:  # this thread already has a cursor with the first rows
-        return reader.submit(list, source.read_task(np.arange(len(source)))()).result()
+        records = reader.submit(list, source.read_task(np.arange(len(source)))()).result()
+    return [each if isinstance(each, Exception) else each.fields.get("data", each.fields) for each in records]
 
 
 def next_change_time(file):

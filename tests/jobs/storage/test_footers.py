@@ -51,7 +51,7 @@ def test_an_input_is_refused_by_name_or_read_rightly(tmp_path, options, id_colum
             continue
         assert source.ids.to_pylist() == (TABLE["id"].to_pylist() if id_column else list(range(20)))
         for found, right in zip(source.read_task(np.arange(20))(), ROWS, strict=True):
-            assert file.name in str(found) if isinstance(found, Exception) else np.array_equal(found, right)
+            assert file.name in str(found) if isinstance(found, Exception) else np.array_equal(found[0]["data"], right)
     assert 0 < refused < number
 
 

@@ -19,10 +19,10 @@ def decode_with_peak(content, warm_up):
 
 def _measure(content, warm_up):
     decode = ImageDecoder(None, None, "bilinear", max_pixels=10**6)
-    decode(warm_up)
+    decode({"data": warm_up})
     tracemalloc.start()
     try:
-        outcome = decode(content)
+        outcome = decode({"data": content})
     except InputError as error:
         outcome = error
     return outcome, tracemalloc.get_traced_memory()[1]

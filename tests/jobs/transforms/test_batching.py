@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 
-from clserve.jobs.sources.source import checksum
+from clserve.jobs.sources.source import Record, checksum
 from clserve.jobs.transforms.batching import BatchReader
 from clserve.jobs.transforms.decoding import ArrayDecoder
 
@@ -15,7 +15,7 @@ ROWS = np.arange(64, dtype=np.float32).reshape(-1, 1, 1, 1)
 @pytest.mark.parametrize(("rows", "padded"), [(1, [0, 0]), (3, [0, 1, 2])])
 def test_a_batch_is_padded_to_the_fewest_rows_that_the_model_takes(rows, padded):
     reader = BatchReader(ArrayDecoder({"": None}, one_shape=True), [], 1 << 20, None, min_rows=2)
-    report, (batch,) = reader(lambda: (row for row in ROWS[:rows]), 1)
+    report, (batch,) = reader(lambda: (Record({"data": row}) for row in ROWS[:rows]), 1)
     assert (report.count, batch.ravel().tolist()) == (rows, padded)
 
 
@@ -24,4 +24,4 @@ def test_a_batch_is_padded_to_the_fewest_rows_that_the_model_takes(rows, padded)
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_an_arrays_checksum_covers_its_dtype_shape_and_bytes_in_c_order(dtype, index, order):
     row = np.arange(12).reshape(3, 4).astype(dtype, order)[index]
-    assert checksum(row) == zlib.crc32(f"{row.dtype.str}{row.shape}".encode() + row.tobytes())
+    assert checksum(Record({"data": row})) == zlib.crc32(f"{row.dtype.str}{row.shape}".encode() + row.tobytes())

@@ -19,7 +19,7 @@ FLAT = np.full((16, 16, 3), (200, 100, 50), np.uint8)
 
 
 def decode(content, resize=None, crop=None, max_pixels=10**6, interpolation="bilinear", channels=3):
-    return ImageDecoder(resize, crop, interpolation, max_pixels, channels)(content)
+    return ImageDecoder(resize, crop, interpolation, max_pixels, channels)({"data": content})
 
 
 def rgb(grey):
@@ -204,6 +204,6 @@ def test_what_is_not_a_whole_image_is_refused(content, message):
 
 @pytest.mark.parametrize("stored", [(3, 2, 2), (1, 3, 2, 2), (12,)])
 def test_an_array_may_be_a_batch_of_one_or_flat(stored):
-    row = ArrayDecoder({"x": (3, 2, 2)}, False)(np.arange(12, dtype=">f8").reshape(stored))
+    row = ArrayDecoder({"x": (3, 2, 2)}, False)({"data": np.arange(12, dtype=">f8").reshape(stored)})
     assert row.dtype == np.float32
     np.testing.assert_array_equal(row, np.arange(12).reshape(3, 2, 2))

@@ -26,7 +26,7 @@ COMPRESSED = [None, "lzw"]
 
 
 def decode(content, channels=3, max_pixels=10**6, resize=None):
-    return ImageDecoder(resize, None, "bilinear", max_pixels, channels)(content)
+    return ImageDecoder(resize, None, "bilinear", max_pixels, channels)({"data": content})
 
 
 def rgb(grey):
