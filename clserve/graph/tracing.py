@@ -6,6 +6,7 @@ from clserve.errors import InputError
 from clserve.graph import primitives as p
 from clserve.graph.expression import NO_EPILOGUE, epilogue_of, requantizing
 from clserve.graph.graph import Graph, Value, Values, constant, values_of
+from clserve.graph.head import WithHead
 from clserve.graph.model import Model, trace_model
 from clserve.graph.tracer import Tracer
 from clserve.ops import ConvBN, Deconv, Normalize, Op, Pad
@@ -20,15 +21,21 @@ from clserve.ops.spec import FLOAT32, Spec
 def graph_of(op: Op, given: Given) -> Graph:
     """Its inputs are those that go to the device, and its outputs are in the order of the op's results."""
     tracer, inputs = Tracer(), values_of(given)
-    outputs = inputs
-    for layer in layers_of(op):
-        with tracer.naming(layer.label):
-            outputs = _trace(tracer, layer, outputs)
+    outputs = _trace_layers(tracer, op, inputs)
     graph = tracer.graph((x for x in each(inputs) if x.data is None), each(outputs))
     return graph._replace(output_names=tuple(outputs)) if isinstance(outputs, dict) else graph
 
 
+def _trace_layers(tracer: Tracer, op: Op, x: Values) -> Values:
+    for layer in layers_of(op):
+        with tracer.naming(layer.label):
+            x = _trace(tracer, layer, x)
+    return x
+
+
 def _trace(tracer: Tracer, op: Op, x: Values) -> Values:
+    if isinstance(op, WithHead):
+        return op.trace_head(tracer, x, _trace_layers(tracer, op.op, x))
     if isinstance(op, Model):
         return trace_model(op, tracer, x)
     assert isinstance(x, Value)

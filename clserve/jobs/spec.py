@@ -159,6 +159,10 @@ class JobSpec(Frozen):
             raise ValueError("labels name the classes of top_k, which is not given")
         if self.top_k and self.images:
             raise ValueError("top_k is for a classifier, and images for an image-to-image model. Give one of them")
+        if self.letterbox and (self.resize or self.crop or self.max_side):
+            raise ValueError("letterbox sets an image's size by itself. Give it without resize, crop and max_side")
+        if self.argmax and self.top_k:
+            raise ValueError("argmax leaves no scores for top_k. Give one of them")
         if self.image_range[0] >= self.image_range[1]:
             raise ValueError(f"image_range is the value of black and then that of white, got {self.image_range}")
         return self

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from clserve.ops.base import Op
-from clserve.ops.batches import Given, Specs
+from clserve.ops.batches import Batch, Given, Specs
 from clserve.ops.conv_bn import ConvBN
 from clserve.ops.convolution import Convolution
 from clserve.ops.fields import Pair
@@ -18,6 +18,11 @@ from clserve.ops.window import Axes
 def infer(op: Op, given: Given) -> Specs:
     """The results' shapes and dtypes. Raises `InputError` if the op cannot take `given`."""
     return op._infer(given)
+
+
+def reference_of(op: Op, batch: Batch) -> Batch:
+    """`op.reference` for an NCHW batch that has been checked."""
+    return op._reference(batch)
 
 
 def layers_of(op: Op) -> list[Op]:

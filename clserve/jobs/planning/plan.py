@@ -16,9 +16,9 @@ from clserve.jobs.transforms.adapter import AdaptedOp, InputAdapter
 from clserve.jobs.transforms.batching import BatchReader, RowSchema
 from clserve.jobs.transforms.columns import ColumnEncoder, OutputSchema
 from clserve.jobs.transforms.decoding import ArrayDecoder, Decoder, ImageDecoder
+from clserve.jobs.transforms.geometry import Geometry
 from clserve.jobs.transforms.image_files import ImageEncoder
 from clserve.ops.interface import takes_doubles
-from clserve.specs.problems import suggestion
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ _ORDERS = {("NHWC", "NCHW"): (0, 3, 1, 2), ("NCHW", "NHWC"): (0, 2, 3, 1)}
 # The fields that change the results, if they are not at their defaults.
 _SETTINGS = {"resize", "crop", "interpolation", "mean", "std", "model_layout", "input_layout", "id_column"}
 _SETTINGS |= {"top_k", "images", "image_range", "precision"}
+_SETTINGS |= {"crop_offset", "max_side", "letterbox", "softmax", "normalize", "pooling", "argmax"}
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,12 @@ class JobPlan:
 
 def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     is_images = source.holds == "images"
-    if not is_images and (spec.resize or spec.crop):
-        raise InputError("--resize and --crop are for images, but the input is arrays")
+    if not is_images and (spec.resize or spec.crop or spec.max_side or spec.letterbox):
+        raise InputError("--max-side, --letterbox, --resize and --crop are for images, but the input is arrays")
     adapter = InputAdapter(spec, model.op, is_images)
     decoder: Decoder
     if is_images:
-        decoder = ImageDecoder(spec.resize, spec.crop, spec.interpolation, spec.max_pixels)
+        decoder = ImageDecoder(Geometry.of_job(spec), spec.interpolation, spec.max_pixels)
     else:
         decoder = ArrayDecoder(adapter.row_shapes, source.one_shape, takes_doubles(model.op))
     adapter, sample, schema, rows, fixed_rows = sample_input(spec, source, decoder, adapter)
@@ -85,10 +86,7 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
 
 
 def _columns(spec: JobSpec, adapted: AdaptedOp, adapter: InputAdapter) -> ColumnEncoder:
-    outputs = tuple(dict.fromkeys(spec.outputs or adapted.outputs))
-    for name in outputs:
-        if name not in adapted.outputs:
-            raise InputError(f"the model has no output {name!r}. {suggestion(name, adapted.outputs)}")
+    outputs = tuple(adapted.outputs)
     if (spec.top_k or spec.images) and len(outputs) > 1:
         raise InputError(f"--top-k and --images take one output. Choose it from {list(outputs)} with --outputs")
     order = _ORDERS.get((adapter.layout, spec.model_layout), (0, 1, 2, 3))
@@ -120,6 +118,8 @@ def _settings(spec: JobSpec, model: LoadedModel, source: Source, columns: Column
         **changed,
         **source.settings(),
     }
+    if spec.pooling and spec.outputs and spec.outputs != columns.outputs:
+        settings["pooled_output"] = spec.outputs
     if columns.labels is not None:
         settings["labels"] = hashlib.sha256(json.dumps(columns.labels).encode()).hexdigest()
     return dict(json.loads(json.dumps(settings)))  # as they will be read back

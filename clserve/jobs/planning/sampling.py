@@ -46,7 +46,7 @@ def sample_input(spec: JobSpec, source: Source, decode: Decoder, adapter: InputA
 
     def unbatched_outputs(count: int) -> list[str]:
         outputs = adapter.adapt(schema, count).outputs
-        return [name for name in spec.outputs or outputs if name in outputs and outputs[name].shape[:1] != (count,)]
+        return [name for name, output in outputs.items() if output.shape[:1] != (count,)]
 
     # Two sizes, since another axis may happen to be as long as one of them.
     sizes = [rows, rows + 1] if _accepts(adapter, schema, rows + 1) else [rows]

@@ -1,4 +1,4 @@
-"""Adapts a job's model to its rows: adds normalisation, infers the results' shapes, and explains a mismatch."""
+"""Adapts a job's model to its rows: adds steps around it, infers the results' shapes, and explains a mismatch."""
 
 import contextlib
 import functools
@@ -11,8 +11,9 @@ from clserve.graph.model import Model, model_inputs, model_outputs, with_row_axi
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.batching import RowSchema
 from clserve.jobs.transforms.decoding import RowShape
+from clserve.jobs.transforms.heads import kept_outputs, named_outputs, with_head
 from clserve.ops import Normalize, Op, Pad, Sequential
-from clserve.ops.batches import as_batch, describe
+from clserve.ops.batches import Given, as_batch, describe
 from clserve.ops.interface import infer, layers_of, takes_dict
 from clserve.ops.spec import Layout, Spec
 
@@ -20,8 +21,8 @@ _SCHEMAS_KEPT = 1024
 
 
 class AdaptedOp(NamedTuple):
-    op: Op  # with `Normalize` in front, if these rows need it
-    outputs: dict[str, Spec]  # 4-D ones in NCHW
+    op: Op  # with `Normalize` in front, if these rows need it, and the job's steps behind
+    outputs: dict[str, Spec]  # those that the job keeps, 4-D ones in NCHW
     input_bytes: int
     result_bytes: int
 
@@ -40,6 +41,8 @@ class InputAdapter:
             raise InputError(f"the model's inputs {parameters} have no rows. Export it with them as constants")
         if takes_dict(op) and (spec.mean or spec.std):
             raise InputError("--mean and --std are for a model with one input")
+        if isinstance(last, Model):
+            named_outputs(spec, model_outputs(last))
 
     @property
     def declared_rows(self) -> int | None:
@@ -67,12 +70,24 @@ class InputAdapter:
     def _adapt(self, schema: RowSchema, rows: int) -> AdaptedOp:
         """Raises `InputError` if the model cannot take a batch of such rows."""
         batch = {name: np.broadcast_to(np.zeros((), dtype), (rows, *shape)) for name, shape, dtype in schema}
+        op, given = self._accepting(schema, batch)
+        outputs = self._outputs(op, given)
+        kept = kept_outputs(self._spec, outputs)
+        # Otherwise planning adds the batch axis, or refuses the job.
+        if all(outputs[name].shape[:1] == (rows,) for name in kept):
+            op = with_head(self._spec, op, kept, has_others=len(kept) < len(outputs))
+            outputs = self._outputs(op, given)
+        outputs = {name: outputs[name] for name in kept if name in outputs} or outputs  # pooling renames its one
+        result_bytes = sum(y.size * y.dtype.itemsize for y in outputs.values())
+        return AdaptedOp(op, outputs, sum(array.nbytes for array in batch.values()), result_bytes)
+
+    def _accepting(self, schema: RowSchema, batch: dict[str | None, np.ndarray]) -> tuple[Op, Given]:
         *others, last = self._candidates(schema[0][2])
         for op in others:
             with contextlib.suppress(InputError):
-                return self._infer(op, batch)
+                return op, self._checked(op, batch)
         try:
-            return self._infer(last, batch)
+            return last, self._checked(last, batch)
         except InputError as error:
             given = " and ".join(f"{dtype} of shape {shape}" for _, shape, dtype in schema)
             given = f"an image of {schema[0][1][0]}x{schema[0][1][1]}" if self._images else f"a row of {given}"
@@ -92,11 +107,14 @@ class InputAdapter:
         normalize = Normalize(mean=self._spec.mean or (0,), std=self._spec.std or (1,), scale=scale)
         return Sequential(normalize, self.op, name=self.op.label)
 
-    def _infer(self, op: Op, batch: dict[str | None, np.ndarray]) -> AdaptedOp:
-        results = infer(op, describe(op, as_batch(op, batch.get(None, batch)), self.layout))
-        named = results if isinstance(results, dict) else {self._output_name: results}
-        result_bytes = sum(result.size * result.dtype.itemsize for result in named.values())
-        return AdaptedOp(op, named, sum(array.nbytes for array in batch.values()), result_bytes)
+    def _checked(self, op: Op, batch: dict[str | None, np.ndarray]) -> Given:
+        given = describe(op, as_batch(op, batch.get(None, batch)), self.layout)
+        infer(op, given)
+        return given
+
+    def _outputs(self, op: Op, given: Given) -> dict[str, Spec]:
+        results = infer(op, given)
+        return results if isinstance(results, dict) else {self._output_name: results}
 
     def _advice(self, schema: RowSchema) -> str:
         (_, shape, dtype), wanted = schema[0], next(iter(self.row_shapes.values()))

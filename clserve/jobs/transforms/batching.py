@@ -63,7 +63,7 @@ class BatchReader:
                 try:
                     if isinstance(record, Exception):
                         raise record
-                    row = self.decode(record.fields)
+                    row = self.decode(dict(record.fields))
                 except Exception as error:
                     report.failures[position] = reason(error)
                 else:

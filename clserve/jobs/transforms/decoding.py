@@ -9,34 +9,39 @@ from PIL import Image
 from clserve.errors import InputError
 from clserve.jobs.sources.npy import parse_npy
 from clserve.jobs.storage import reason
-from clserve.jobs.transforms.images.opening import open_image, pillow_limits
+from clserve.jobs.transforms.geometry import Geometry, ResizeAndCrop
+from clserve.jobs.transforms.images.opening import open_image, pillow_limits, with_eight_bits
 
 Row = np.ndarray | dict[str, np.ndarray]
-Size = int | tuple[int, int]
 RowShape = tuple[int | None, ...] | None  # None for a free axis, or for an unknown rank
 
 MODES = {3: "RGB", 1: "L", 4: "RGBA"}
 
 
 class ImageDecoder(NamedTuple):
-    """Gives uint8 pixels, height by width by channels, as torchvision's `Resize` and `CenterCrop` do."""
+    """Gives uint8 pixels, height by width by channels, and notes the upright image's `width` and `height` in the row.
 
-    resize: Size | None
-    crop: Size | None
+    The row's `data` is an encoded image, or a Pillow image, which is taken to be upright.
+    """
+
+    geometry: Geometry
     interpolation: str
     max_pixels: int
     channels: int = 3
 
     @property
     def one_shape(self) -> bool:
-        return self.crop is not None or isinstance(self.resize, tuple)
+        return self.geometry.one_shape
 
     def __call__(self, row: dict[str, Any]) -> np.ndarray:
-        if not (content := row["data"]):
+        if not (data := row["data"]):
             raise InputError("the file is empty")
         try:
             with pillow_limits(self.max_pixels):
-                image = self._cropped(self._resized(self._converted(open_image(content, self.max_pixels))))
+                image = with_eight_bits(data) if isinstance(data, Image.Image) else open_image(data, self.max_pixels)
+                row["width"], row["height"] = image.size
+                steps = self.geometry.of(image.height, image.width)
+                image = _cropped(self._resized(self._converted(image), steps), steps)
         except InputError:
             raise
         except Exception as error:  # a damaged file can make a decoder raise nearly anything
@@ -48,29 +53,22 @@ class ImageDecoder(NamedTuple):
         mode = MODES[self.channels]
         return image if image.mode == mode or (image.mode, mode) == ("RGBX", "RGBA") else image.convert(mode)
 
-    def _resized(self, image: Image.Image) -> Image.Image:
-        if self.resize is None:
+    def _resized(self, image: Image.Image, steps: ResizeAndCrop) -> Image.Image:
+        for height, width in (steps.resized, steps.size):
+            if width * height > self.max_pixels:
+                limit = f"--max-pixels {self.max_pixels}"
+                raise InputError(f"resized to {height}x{width}, it would pass the limit, {limit}")
+        if steps.resized == steps.original:
             return image
-        if isinstance(self.resize, tuple):
-            height, width = self.resize
-        else:
-            longer = int(self.resize * max(image.size) / min(image.size))
-            width, height = (self.resize, longer) if image.width <= image.height else (longer, self.resize)
-        if width * height > self.max_pixels:
-            raise InputError(f"resized to {height}x{width}, it would pass the limit, --max-pixels {self.max_pixels}")
-        return image.resize((width, height), Image.Resampling[self.interpolation.upper()])
-
-    def _cropped(self, image: Image.Image) -> Image.Image:
-        if self.crop is None:
-            return image
-        height, width = self.crop if isinstance(self.crop, tuple) else (self.crop, self.crop)
-        left, top = _margin(image.width, width), _margin(image.height, height)
-        return image.crop((left, top, left + width, top + height))
+        return image.resize(steps.resized[::-1], Image.Resampling[self.interpolation.upper()])
 
 
-def _margin(size: int, wanted: int) -> int:
-    """The centre crop's offset. It is negative if the image is too small, which Pillow then pads with black."""
-    return round((size - wanted) / 2) if size >= wanted else -((wanted - size) // 2)
+def _cropped(image: Image.Image, steps: ResizeAndCrop) -> Image.Image:
+    if steps.size == steps.resized:
+        return image
+    window = Image.new(image.mode, steps.size[::-1], (steps.fill,) * len(image.getbands()))
+    window.paste(image, (-steps.corner[1], -steps.corner[0]))
+    return window
 
 
 class ArrayDecoder(NamedTuple):

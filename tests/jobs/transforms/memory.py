@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from clserve import InputError
 from clserve.jobs.transforms.decoding import ImageDecoder
+from clserve.jobs.transforms.geometry import Geometry
 
 
 def decode_with_peak(content, warm_up):
@@ -18,7 +19,7 @@ def decode_with_peak(content, warm_up):
 
 
 def _measure(content, warm_up):
-    decode = ImageDecoder(None, None, "bilinear", max_pixels=10**6)
+    decode = ImageDecoder(Geometry(), "bilinear", max_pixels=10**6)
     decode({"data": warm_up})
     tracemalloc.start()
     try:

@@ -10,6 +10,7 @@ from PIL import Image, ImageFile, ImageOps
 
 from clserve import InputError
 from clserve.jobs.transforms.decoding import ArrayDecoder, ImageDecoder
+from clserve.jobs.transforms.geometry import Geometry
 from tests.jobs.samples import encoded, pixels
 from tests.jobs.transforms.memory import decode_with_peak
 
@@ -19,7 +20,7 @@ FLAT = np.full((16, 16, 3), (200, 100, 50), np.uint8)
 
 
 def decode(content, resize=None, crop=None, max_pixels=10**6, interpolation="bilinear", channels=3):
-    return ImageDecoder(resize, crop, interpolation, max_pixels, channels)({"data": content})
+    return ImageDecoder(Geometry(resize, crop), interpolation, max_pixels, channels)({"data": content})
 
 
 def rgb(grey):

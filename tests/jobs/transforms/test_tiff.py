@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from clserve import InputError
 from clserve.jobs.transforms.decoding import ImageDecoder
+from clserve.jobs.transforms.geometry import Geometry
 from tests.jobs.samples import encoded, pixels
 from tests.jobs.transforms.memory import decode_with_peak
 
@@ -26,7 +27,7 @@ COMPRESSED = [None, "lzw"]
 
 
 def decode(content, channels=3, max_pixels=10**6, resize=None):
-    return ImageDecoder(resize, None, "bilinear", max_pixels, channels)({"data": content})
+    return ImageDecoder(Geometry(resize), "bilinear", max_pixels, channels)({"data": content})
 
 
 def rgb(grey):

@@ -34,7 +34,11 @@ def open_image(content: bytes, max_pixels: int) -> Image.Image:
         image = open_tiff(content, max_pixels)
     else:
         image = _open_with_pillow(content)
-    image = _upright(image)
+    return with_eight_bits(_upright(image))
+
+
+def with_eight_bits(image: Image.Image) -> Image.Image:
+    """In a mode that Pillow converts to RGB or grey correctly."""
     if image.mode == "LAB":  # Pillow cannot convert it to grey directly
         return image.convert("RGB")
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these to white
