@@ -173,7 +173,7 @@ COLUMNS = {
 @pytest.fixture(params=["read by readers", "prefetched by the driver"])
 def with_and_without_prefetch(request, monkeypatch):
     if "prefetched" in request.param:
-        monkeypatch.setattr("clserve.jobs.sources.parquet.ParquetSource.is_sequential", lambda *_: True)
+        monkeypatch.setattr("clserve.jobs.sources.tables.source.TableSource.is_sequential", lambda *_: True)
 
 
 @pytest.mark.usefixtures("with_and_without_prefetch")

@@ -3,14 +3,17 @@
 import contextlib
 import errno
 import functools
-from collections.abc import Callable, Generator, Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 from clserve.errors import InputError
 from clserve.jobs.storage import StoragePath, reason
-from clserve.jobs.storage.outages import Outage, is_storage_error, is_transient
+from clserve.jobs.storage.outages import Outage, is_storage_error, is_transient, map_with_retries
 
 T = TypeVar("T")
+
+_LOCAL_STATS_PER_CALL = 4096  # on a disk, handing each to a thread would take longer than the stat itself
 
 
 class AccessError(InputError):
@@ -57,6 +60,13 @@ def _is_readable(file: StoragePath) -> bool:
         read_failure(file, error)  # raises for an outage
         return False
     return True
+
+
+def stat_hashes_of(files: Iterable[StoragePath], threads: int) -> Iterator[int]:
+    step, remaining = _LOCAL_STATS_PER_CALL if threads == 1 else 1, iter(files)
+    groups = iter(lambda: list(itertools.islice(remaining, step)), [])
+    hashes = map_with_retries("list the input", lambda group: [file.stat_hash() for file in group], groups, threads)
+    return itertools.chain.from_iterable(hashes)
 
 
 class TableFile(NamedTuple):

@@ -3,14 +3,18 @@
 import functools
 import os
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from clserve.jobs.sources.access import read_failure
 from clserve.jobs.sources.source import FileListing, InputFormat, ReadTask, Record, Records, Source
 from clserve.jobs.storage import StoragePath
+
+T = TypeVar("T")
 
 _IMAGE_SUFFIXES = ".bmp .gif .jfif .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp .avif"
 
@@ -39,27 +43,33 @@ def open_files(listing: FileListing, *_: object) -> FileSource:
     return FileSource(
         holds="images" if listing.format is IMAGES else "arrays",
         origin=listing.origin,
-        ids=texts(map(_id, names)),
+        ids=texts(map(id_of_name, names)),
         stat_hashes=np.fromiter((listing.stat_hashes[name] for name in names), np.uint64, len(names)),
         folder=listing.folder,
-        raw_names={_id(name): name for name in names if _id(name) != name},
+        raw_names={id_of_name(name): name for name in names if id_of_name(name) != name},
     )
 
 
-def _id(name: str) -> str:
+def id_of_name(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _read_files(folder: StoragePath, names: list[str]) -> Records:
-    if folder.threads == 1:
-        yield from (_read(folder / name) for name in names)
+    return read_ahead(lambda name: _read(folder / name), names, folder.threads)
+
+
+def read_ahead(read: Callable[[T], Record | Exception], items: Iterable[T], threads: int) -> Records:
+    """In order, with up to `threads` reads under way."""
+    if threads == 1:
+        yield from map(read, items)
         return
-    with ThreadPoolExecutor(folder.threads) as threads:
-        ahead = deque(threads.submit(_read, folder / name) for name in names[: folder.threads])
-        for name in names[folder.threads :]:
-            yield ahead.popleft().result()
-            ahead.append(threads.submit(_read, folder / name))
-        yield from (read.result() for read in ahead)
+    with ThreadPoolExecutor(threads) as executor:
+        ahead = deque[Future[Record | Exception]]()
+        for item in items:
+            ahead.append(executor.submit(read, item))
+            if len(ahead) == threads:
+                yield ahead.popleft().result()
+        yield from (each.result() for each in ahead)
 
 
 def _read(file: StoragePath) -> Record | Exception:

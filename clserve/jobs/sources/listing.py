@@ -1,7 +1,6 @@
 """Turns a job's INPUT into a `Source`: finds the files of a folder, a glob or a list, and chooses their format."""
 
 import fnmatch
-import itertools
 import json
 import logging
 import math
@@ -12,13 +11,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from clserve.errors import InputError
+from clserve.jobs.sources.access import stat_hashes_of
+from clserve.jobs.sources.columns import kept_columns
 from clserve.jobs.sources.files import IMAGES
 from clserve.jobs.sources.npy import NPY
-from clserve.jobs.sources.parquet import PARQUET
 from clserve.jobs.sources.source import FileListing, InputFormat, Source
+from clserve.jobs.sources.tables.parquet import PARQUET
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.storage import MANIFEST, LocalPath, StoragePath, is_uri, locate, reason
-from clserve.jobs.storage.outages import map_with_retries
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,6 @@ FORMATS = (IMAGES, NPY, PARQUET)  # the first is assumed for a list of files wit
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
 _WILDCARD = re.compile(r"[*?[]")
-_LOCAL_STATS_PER_CALL = 4096  # on a disk, handing each to a thread would take longer than the stat itself
 
 
 def open_source(spec: JobSpec, model_inputs: Sequence[str]) -> Source:
@@ -35,7 +34,9 @@ def open_source(spec: JobSpec, model_inputs: Sequence[str]) -> Source:
         name, has_columns = listing.format.name, listing.format.has_columns
         if not has_columns and (spec.input_column or spec.id_column):
             raise InputError(f"--input-column and --id-column are for Parquet, but the input is {name} files")
-        if not has_columns and len(model_inputs) > 1:
+        if not has_columns:
+            kept_columns(spec.keep_columns, [], f"the input, which is {name} files,")
+        if not has_columns and len(model_inputs) > 1 and not spec.preprocess:
             raise InputError(f"the model has the inputs {list(model_inputs)}. Give it Parquet, with a column for each")
         source = listing.format.open(listing, spec, model_inputs)
     except OSError as error:
@@ -98,7 +99,7 @@ def _from_list(entries: Sequence[str], title: str, folders: Sequence[StoragePath
             raise InputError(f"{title} must name only local paths, or only s3:// ones. It has {uris[0]!r}")
         folders = [locate(names[0]) if isinstance(folders[0], LocalPath) else folders[0]]
     folder = next((each for each in folders if any((each / name).stat_hash() for name in names[:20])), folders[0])
-    files = _stat_all(folder, names)
+    files = dict(zip(names, stat_hashes_of((folder / name for name in names), folder.threads), strict=True))
     if not any(stat and (folder / name).kind() == "file" for name, stat in files.items()):
         if (first := folder / names[0]).kind():  # raises if access is denied
             raise InputError(f"the input lists folders, such as {first}. Name one folder, or a quoted glob with **")
@@ -148,12 +149,3 @@ def _lines(file: StoragePath) -> list[str]:
     lines = (line.strip() for line in re.split(r"[\r\n]", text))
     # Windows puts quotes around the paths that it copies.
     return [line[1:-1] if re.fullmatch('".+"', line) else line for line in lines if line]
-
-
-def _stat_all(folder: StoragePath, names: list[str]) -> dict[str, int]:
-    def stat_from(start: int) -> list[int]:
-        return [(folder / name).stat_hash() for name in names[start : start + step]]
-
-    step = _LOCAL_STATS_PER_CALL if folder.threads == 1 else 1
-    stat_hashes = map_with_retries("list the input", stat_from, range(0, len(names), step), folder.threads)
-    return dict(zip(names, itertools.chain.from_iterable(stat_hashes), strict=True))

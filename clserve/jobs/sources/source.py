@@ -3,7 +3,7 @@
 import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
@@ -21,9 +21,11 @@ class Record(NamedTuple):
     """One input, before it is decoded."""
 
     # A file's bytes, or a model's only input, is `data`. Several inputs have the model's names for them.
+    # Text is `data` too, and the second text of a pair is `pair`.
     # For `--preprocess`, a table gives all its columns, under their own names.
     fields: dict[str, Any]
     kept: "pa.RecordBatch | None" = None  # one row, with the source's `kept_schema`
+    kept_checksum: int = 0  # of that row. Sources compute it for many rows at once, which is far cheaper.
 
 
 # Yields a record for each input, or the exception for one that cannot be read. An `Outage` is raised instead.
@@ -127,13 +129,21 @@ class Source(ABC):
 
 def checksum(record: Record) -> int:
     """The CRC-32 of an input, which tells a changed one from one that was only copied or touched."""
-    crc = 0
-    for value in record.fields.values():
+    return checksum_of(record.fields.values(), record.kept_checksum)
+
+
+def checksum_of(values: Iterable[object], crc: int = 0) -> int:
+    """Outputs store it, so it must not change."""
+    for value in values:
         if isinstance(value, bytes):
             crc = zlib.crc32(value, crc)
-        else:
+        elif isinstance(value, np.ndarray):
             crc = zlib.crc32(f"{value.dtype.str}{value.shape}".encode(), crc)
             crc = zlib.crc32(value.ravel().view(np.uint8).data, crc)
+        elif isinstance(value, str):
+            crc = zlib.crc32(value.encode() + b"\xff", crc)  # UTF-8 has no such byte, so it marks the end
+        else:
+            crc = zlib.crc32(ascii(value).encode() + b"\xfe", crc)
     return crc
 
 

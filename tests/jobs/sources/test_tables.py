@@ -3,17 +3,16 @@
 import io
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from clserve import InputError, JobSpec
-from clserve.jobs.sources.listing import open_source
+from clserve import InputError
 from clserve.jobs.storage import LocalPath
 from tests.jobs.samples import COPY, assert_results, encoded, failures, pixels, results, saved
+from tests.jobs.sources.records import next_change_time, opened, read
 from tests.support.text import parse
 
 ROWS = np.arange(24, dtype=np.float32).reshape(6, 1, 2, 2)
@@ -26,24 +25,6 @@ def save(file, rows):
         table = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(rows)})
         pq.write_table(table, file, compression="none", use_dictionary=False, write_statistics=False)
     return file
-
-
-def opened(file, inputs=("x",), **fields):
-    return open_source(JobSpec(model="m", input=file, output="o", **fields), inputs)
-
-
-def read(source):
-    with ThreadPoolExecutor(1) as reader:  # this thread already has a cursor with the first rows
-        records = reader.submit(list, source.read_task(np.arange(len(source)))()).result()
-    return [each if isinstance(each, Exception) else each.fields.get("data", each.fields) for each in records]
-
-
-def next_change_time(file):
-    """A file system's clock is coarse."""
-    clock = file.with_name("clock")
-    clock.touch()
-    while clock.stat().st_ctime_ns <= file.stat().st_ctime_ns:
-        clock.touch()
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.parquet"])

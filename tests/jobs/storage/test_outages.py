@@ -133,7 +133,7 @@ def source(request, tmp_path, monkeypatch):
     (tmp_path / "in").mkdir()
     pq.write_table(pa.table({"image": list(map(encoded, IMAGES.values()))}), tmp_path / "in/x.parquet")
     if request.param == "prefetched parquet":
-        monkeypatch.setattr("clserve.jobs.sources.parquet.ParquetSource.is_sequential", lambda *_: True)
+        monkeypatch.setattr("clserve.jobs.sources.tables.source.TableSource.is_sequential", lambda *_: True)
     return tmp_path / "in/x.parquet", RIGHT
 
 
