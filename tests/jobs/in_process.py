@@ -28,7 +28,7 @@ def failed_batch(cause):
 class InProcessScheduler:
     """One node, whose tasks run in turn on one thread. An `ObjectRef` is an object with a `value`."""
 
-    store_bytes = 1 << 30
+    store_bytes, has_gpus = 1 << 30, False
 
     def __init__(self, connection, sample, lease_file, limit):
         self.slots, self._in_flight = {"here": limit or 2}, 0
@@ -40,23 +40,23 @@ class InProcessScheduler:
     def free_node(self, preferred=None):
         return "here" if self._in_flight < self.slots["here"] else None
 
-    def submit_read(self, node, reader, task, max_batches):
-        def read(reader, task):
-            report, batches = reader(task, max_batches)
-            for ref, batch in zip(refs, batches, strict=False):
-                ref.value = batch
+    def submit_read(self, node, reader, request, count):
+        def read(reader, request):
+            report, objects = reader(request)
+            assert len(objects) <= count
+            for ref, value in zip(refs, objects, strict=False):
+                ref.value = value
             return sent(report)
 
-        refs = [SimpleNamespace() for _ in range(max_batches)]
-        return self._submit(read, reader, task), refs
+        refs = [SimpleNamespace() for _ in range(count)]
+        return self._submit(read, reader, request), refs
 
-    def submit_write(self, node, writer, task, results):
+    def submit_write(self, node, writer, task, refs):
         def write(writer, task):
             try:
-                writer(task, [ref.value for ref in results])
+                return sent(writer(task, [ref.value for ref in refs]))
             except OSError as error:
                 return sent(error)
-            return 0.0
 
         return self._submit(write, writer, task)
 

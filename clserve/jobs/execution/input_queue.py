@@ -25,6 +25,9 @@ class Chunk(NamedTuple):
     def select(self, positions: list[int] | slice | np.ndarray) -> "Chunk":
         return self._replace(inputs=self.inputs[positions])
 
+    def sorted(self) -> "Chunk":
+        return self._replace(inputs=np.sort(self.inputs))
+
 
 class InputQueue:
     def __init__(self, *inputs: np.ndarray, batch_size: int) -> None:

@@ -17,6 +17,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from clserve.errors import InputError
 from clserve.jobs.execution.backpressure import JobBackpressure
@@ -25,13 +26,15 @@ from clserve.jobs.execution.retry import JobRetryPolicy, raise_if_cluster_failed
 from clserve.jobs.execution.write_buffer import ComputedBatch, PendingPart, WriteBuffer
 from clserve.jobs.output.failures import FailureLog
 from clserve.jobs.output.lease import Lease
-from clserve.jobs.output.parts import LEDGER, PartWriter, WriteTask
+from clserve.jobs.output.parts import LEDGER
+from clserve.jobs.output.widening import PartSchemas, widen_part
+from clserve.jobs.output.writer import PartWriter, WriteReport, WriteTask
 from clserve.jobs.planning.plan import JobPlan
 from clserve.jobs.sources.source import Prefetched, Source
 from clserve.jobs.storage import StoragePath
-from clserve.jobs.storage.outages import Backoff, Outage, is_transient
+from clserve.jobs.storage.outages import Backoff, Outage, is_transient, retry
 from clserve.jobs.summary import JobStats
-from clserve.jobs.transforms.batching import DecodedBatch, ReadReport
+from clserve.jobs.transforms.batching import DecodedBatch, ReadReport, ReadRequest
 from clserve.jobs.transforms.columns import OutputSchema
 from clserve.workers.pool import Pool, submit_for_ref
 from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT
@@ -51,6 +54,7 @@ class Job(NamedTuple):
     source: Source
     plan: JobPlan
     output_schema: OutputSchema
+    part_schemas: PartSchemas
     writer: PartWriter
     lease: Lease
     failures: FailureLog
@@ -61,7 +65,8 @@ class Job(NamedTuple):
 class _StagedPart(NamedTuple):
     staged: StoragePath
     target: StoragePath
-    chunks: list[Chunk]
+    inputs: np.ndarray
+    schema: pa.Schema | None  # of its postprocessor's columns
 
 
 class Pipeline:
@@ -89,9 +94,11 @@ class Pipeline:
         self._stopping = threading.Event()
         self._cores = os.cpu_count() or 1
         self._next_save = 0.0
+        self._on_gpu = job.plan.may_use_gpu and scheduler.has_gpus  # a guess, until there are workers
 
     def run(self, pool: Pool, show_progress: Callable[[], None]) -> None:
         self._pool = pool
+        self._on_gpu = any(each.device.kind == "gpu" for each in pool.workers)
         try:
             while self._has_unread or self._in_flight.total() or self._has_unwritten:
                 self._scheduler.refresh()
@@ -189,8 +196,8 @@ class Pipeline:
         return not chunk.prefetched and self._job.source.is_sequential(int(chunk.inputs[0]), inputs_at_once)
 
     def _prefetch(self, chunk: Chunk) -> None:
-        source, reader = self._job.source, self._job.plan.reader
-        future = self._prefetcher.submit(source.prefetch, chunk.inputs, reader.max_bytes, reader.probes, self._stopping)
+        prefetch, plan = self._job.source.prefetch, self._job.plan
+        future = self._prefetcher.submit(prefetch, chunk.inputs, plan.read_bytes, plan.reader.probes, self._stopping)
         self._track("prefetch", future, partial(self._on_prefetched, chunk))
 
     def _on_prefetched(self, chunk: Chunk, future: Future[Prefetched]) -> None:
@@ -205,11 +212,16 @@ class Pipeline:
         self._prefetched.append(chunk.select(slice(count))._replace(prefetched=future.result()))
 
     def _read(self, node: str, chunk: Chunk) -> None:
-        plan, task = self._job.plan, (chunk.prefetched or self._job.source).read_task(chunk.inputs)
-        future, batches = self._scheduler.submit_read(node, plan.reader, task, plan.reader.max_batches(chunk.inputs))
+        plan, source = self._job.plan, self._job.source
+        task = (chunk.prefetched or source).read_task(chunk.inputs)
+        ids = source.ids_of(chunk.inputs).to_pylist() if plan.reads_ids else None
+        request = ReadRequest(task, plan.reader.batcher.max_batches(len(chunk.inputs)), ids, self._on_gpu)
+        step = 1 + plan.reader.has_metadata
+        future, refs = self._scheduler.submit_read(node, plan.reader, request, request.max_batches * step)
+        batches = [refs[start : start + step] for start in range(0, len(refs), step)]
         self._track("read", future, partial(self._on_read, chunk, batches), plan.batch_bytes + chunk.prefetched_bytes)
 
-    def _on_read(self, chunk: Chunk, batches: list[Any], future: Future[ReadReport]) -> None:
+    def _on_read(self, chunk: Chunk, batches: list[list[Any]], future: Future[ReadReport]) -> None:
         self._scheduler.release(future)
         if self._stopping.is_set():
             return
@@ -222,12 +234,11 @@ class Pipeline:
             self._backoff["read"].succeeded()
         if report.outage:
             self._defer(chunk.select(slice(report.count, None)), report.outage)
-        else:
-            job.queue.put_back(chunk.select(slice(report.count, None)))
+        job.queue.put_back(chunk.select(report.unhandled(report.count if report.outage else len(chunk.inputs))))
         for position, why in report.failures.items():
             job.failures.add(chunk.inputs[[position]], why)
-        for info, batch in zip(report.batches, batches, strict=False):
-            self._compute(chunk.select(info.positions), info, batch)
+        for info, (batch, *metadata) in zip(report.batches, batches, strict=False):
+            self._compute(chunk.select(info.positions), info, batch, metadata)
 
     def _defer(self, chunk: Chunk, outage: Outage) -> None:
         self._job.queue.defer(chunk, self._job.source.inputs_in_file(int(chunk.inputs[0])))
@@ -235,26 +246,28 @@ class Pipeline:
 
     # Compute.
 
-    def _compute(self, chunk: Chunk, info: DecodedBatch, batch: Any) -> None:
+    def _compute(self, chunk: Chunk, info: DecodedBatch, batch: Any, metadata: list[Any]) -> None:
         try:
-            adapted = self._adapt(info.schema, len(chunk.inputs))
+            adapted = self._adapt(info.schema, info.rows)
         except InputError as error:
             self._job.failures.add(chunk.inputs, str(error))
             return
         ledger = np.empty(len(chunk.inputs), LEDGER)
         ledger["stat_hash"], ledger["checksum"] = self._job.source.stat_hashes[chunk.inputs], info.checksums
         future = submit_for_ref(self._pool, adapted.op, batch, self._job.plan.adapter.layout)
-        nbytes = adapted.input_bytes + adapted.result_bytes + chunk.prefetched_bytes
-        self._track("compute", future, partial(self._on_computed, chunk, ledger, adapted.result_bytes), nbytes)
+        computed = ComputedBatch(chunk._replace(prefetched=None), ledger, None, metadata)
+        to_write = adapted.result_bytes + info.metadata_bytes
+        nbytes = adapted.input_bytes + to_write + chunk.prefetched_bytes
+        self._track("compute", future, partial(self._on_computed, chunk, computed, to_write), nbytes)
 
-    def _on_computed(self, chunk: Chunk, ledger: np.ndarray, nbytes: int, future: Future[Any]) -> None:
+    def _on_computed(self, chunk: Chunk, batch: ComputedBatch, nbytes: int, future: Future[Any]) -> None:
         if (error := future.exception()) is None:
-            self._job.stats.computed += len(ledger)
+            self._job.stats.computed += len(batch.ledger)
             self._backpressure.bytes_held += nbytes
-            batch = ComputedBatch(chunk._replace(prefetched=None), ledger, future.result())
-            self._buffer.add(self._scheduler.node_of(batch.result), batch, nbytes)
+            self._buffer.add(self._scheduler.node_of(future.result()), batch._replace(result=future.result()), nbytes)
         elif not self._stopping.is_set():
-            self._retries.on_compute_failed(chunk, error.__cause__ or error)
+            # A batch of text is in order of length, and sources read in order of position.
+            self._retries.on_compute_failed(chunk.sorted(), error.__cause__ or error)
 
     # Write and commit.
 
@@ -271,31 +284,55 @@ class Pipeline:
                     self._write(node, self._buffer.take(holder))
 
     def _write(self, node: str, part: PendingPart) -> None:
-        ids = [self._job.source.ids_of(batch.chunk.inputs) for batch in part.batches]
-        task = WriteTask(self._job.lease.stage(), ids, np.concatenate([batch.ledger for batch in part.batches]))
-        future = self._scheduler.submit_write(node, self._job.writer, task, [batch.result for batch in part.batches])
+        job, batches = self._job, part.batches
+        ids, starts = [job.source.ids_of(batch.chunk.inputs) for batch in batches], [batch.start for batch in batches]
+        ledger = np.concatenate([batch.ledger for batch in batches])
+        task = WriteTask(job.lease.stage(), ids, starts, ledger, job.part_schemas.widest)
+        refs = [batch.result for batch in batches] + [ref for batch in batches for ref in batch.metadata]
+        future = self._scheduler.submit_write(node, job.writer, task, refs)
         self._track("write", future, partial(self._on_written, part, task.staged))
 
-    def _on_written(self, part: PendingPart, staged: StoragePath, future: Future[float | OSError]) -> None:
+    def _on_written(self, part: PendingPart, staged: StoragePath, future: Future[WriteReport | OSError]) -> None:
         self._scheduler.release(future)
-        chunks = [batch.chunk for batch in part.batches]
         if error := future.exception():
-            self._backpressure.bytes_held -= part.nbytes
-            self._job.stats.computed -= part.rows
-            for chunk in reversed(chunks):
-                self._retries.on_write_failed(chunk, error)
+            self._on_write_failed(part, error)
         elif not isinstance(outcome := future.result(), OSError):
-            self._backpressure.bytes_held -= part.nbytes
             self._backoff["write"].succeeded()
-            self._job.stats.task_seconds.update(writing=outcome)
-            target = self._job.lease.output / f"part-{secrets.token_hex(8)}.parquet"
-            self._uncommitted.append(_StagedPart(staged, target, chunks))
+            self._job.stats.task_seconds.update(writing=outcome.seconds)
+            self._on_staged(part, staged, outcome)
         elif is_transient(outcome):
             self._buffer.put_back(part)
             self._back_off("write", outcome)
         else:
             self._job.lease.check()
             raise outcome
+
+    def _on_write_failed(self, part: PendingPart, error: BaseException) -> None:
+        again = []
+        # Ray gives a `cause` for what a task raised, such as the loss of a result.
+        if self._job.plan.writes_with_hook and not (isinstance(error, TimeoutError) or hasattr(error, "cause")):
+            again = self._retries.on_hook_crashed(part)
+        else:
+            for batch in reversed(part.batches):
+                self._retries.on_write_failed(batch.chunk.sorted(), error)
+        for each in reversed(again):
+            self._buffer.put_back(each)
+        if not again:
+            self._backpressure.bytes_held -= part.nbytes
+            self._job.stats.computed -= part.rows
+
+    def _on_staged(self, part: PendingPart, staged: StoragePath, report: WriteReport) -> None:
+        job, inputs = self._job, np.concatenate([batch.chunk.inputs for batch in part.batches])
+        if report.schema is not None and not job.part_schemas.admit(report.schema):
+            self._buffer.put_back(part)  # another part has settled the types since this one began
+            return
+        self._backpressure.bytes_held -= part.nbytes
+        job.stats.computed -= len(report.failures)
+        for position, why in report.failures.items():
+            job.failures.add(inputs[[position]], why)
+        if len(written := np.delete(inputs, list(report.failures))):
+            target = job.lease.output / f"part-{secrets.token_hex(8)}.parquet"
+            self._uncommitted.append(_StagedPart(staged, target, written, report.schema))
 
     def _on_committed(self, part: _StagedPart, future: Future[None]) -> None:
         if (error := future.exception()) and is_transient(error):
@@ -304,9 +341,19 @@ class Pipeline:
             return
         future.result()  # after any other error, only the next run can tell whether the part is there
         self._backoff["commit"].succeeded()
-        for chunk in part.chunks:
-            self._job.stats.written += len(chunk.inputs)
-            self._job.failures.clear(chunk.inputs)
+        self._job.stats.written += len(part.inputs)
+        self._job.failures.clear(part.inputs)
+        if part.schema is not None:
+            self._keep_one_schema(part.target, part.schema, future)
+
+    def _keep_one_schema(self, part: StoragePath, schema: pa.Schema, written: Future[None]) -> None:
+        written.result()
+        lease, schemas = self._job.lease, self._job.part_schemas
+        schemas.add(part, schema)
+        for narrow in schemas.take_narrow():
+            widen = partial(widen_part, lease, narrow, schemas.widest)
+            future = self._committer.submit(retry, f"write to {lease.output}", widen)
+            self._track("write", future, partial(self._keep_one_schema, narrow, schemas.widest))
 
     def _may_try(self, stage: str) -> bool:
         return self._stopping.is_set() or not self._backoff[stage].seconds_left

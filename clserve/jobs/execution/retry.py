@@ -1,10 +1,11 @@
 """Decides what follows a failed read, batch or write: a retry, failed inputs, or the end of the job."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from clserve.errors import ClusterError, DeviceError, Error, InputError, TooLargeError
 from clserve.jobs.execution.input_queue import Chunk, InputQueue
+from clserve.jobs.execution.write_buffer import PendingPart
 from clserve.jobs.output.failures import FailureLog
 from clserve.jobs.sources.source import Source
 from clserve.jobs.storage import reason
@@ -46,6 +47,15 @@ class JobRetryPolicy:
     def on_write_failed(self, chunk: Chunk, error: BaseException) -> None:
         why = f"its result could not be written: {reason(getattr(error, 'cause', error))}"
         self._retry(chunk, why, error, input_may_hang=False)
+
+    def on_hook_crashed(self, part: PendingPart) -> list[PendingPart]:
+        """The parts to write in its place. It is bisected, since retrying each row alone would make a part of each."""
+        if part.rows > 1:
+            return part.halves()
+        if part.crashes < _MAX_RETRIES:
+            return [replace(part, crashes=part.crashes + 1)]
+        self.failures.add(part.batches[0].chunk.inputs, "the process that ran --postprocess on it died")
+        return []
 
     def _retry(self, chunk: Chunk, why: str, error: BaseException, *, input_may_hang: bool = True) -> None:
         logger.debug("Lost %d inputs, since %s.", len(chunk.inputs), why, exc_info=error)

@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import os
+import secrets
 import time
 from collections import Counter
 from concurrent.futures import Future
@@ -18,15 +19,15 @@ from clserve.cluster.nodes import live_nodes, local_store_bytes
 from clserve.cluster.ray_internals import object_location
 from clserve.jobs.execution import tasks
 from clserve.jobs.execution.task_monitor import TaskMonitor
-from clserve.jobs.output.parts import PartWriter, WriteTask
-from clserve.jobs.sources.source import ReadTask
+from clserve.jobs.output.writer import PartWriter, WriteTask
 from clserve.jobs.storage import StoragePath
 from clserve.jobs.storage.outages import is_transient
-from clserve.jobs.transforms.batching import BatchReader
+from clserve.jobs.transforms.batching import BatchReader, ReadRequest
 
 logger = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 5.0
+_INLINE_BYTES = 32 << 10
 
 # The job does its own placing and retrying. Like a pool's workers, its tasks reserve no CPU, and so cannot be starved.
 _remote = ray.remote(num_cpus=0, max_retries=0)
@@ -41,7 +42,7 @@ class TaskScheduler:
         self._files = sample, sample.stat_hash(), lease_file
         self._monitor = TaskMonitor(connection)
         self._exported: set[Any] = set()
-        self._pickle_once = functools.cache(cloudpickle.dumps)
+        self._bodies: dict[object, tasks.TaskBody] = {}
         self._driver_node = connection.call(lambda: ray.get_runtime_context().get_node_id())
         self._has_files: dict[str, bool] = {self._driver_node: True}
         self._file_checks: dict[str, Future[bool]] = {}
@@ -75,6 +76,10 @@ class TaskScheduler:
         total = sum(cpus.values())
         self.slots = {node: math.ceil(count * (self._max_tasks or total) / total) for node, count in cpus.items()}
 
+    @property
+    def has_gpus(self) -> bool:
+        return any(info["Resources"].get("GPU") for info in self._live.values())
+
     def free_node(self, preferred: str | None = None) -> str | None:
         """The least busy node with a free slot. If `preferred` has slots at all, no other node is considered."""
         if self._max_tasks and self._in_flight.total() >= self._max_tasks:
@@ -83,19 +88,19 @@ class TaskScheduler:
         node = min(nodes, key=lambda node: self._in_flight[node] / self.slots[node])
         return node if self._in_flight[node] < self.slots[node] else None
 
-    def submit_read(self, node: str, reader: BatchReader, task: ReadTask, max_batches: int) -> tuple[Future[Any], Any]:
-        """Returns the future of the `ReadReport`, and an `ObjectRef` for each batch."""
+    def submit_read(self, node: str, reader: BatchReader, request: ReadRequest, count: int) -> tuple[Future[Any], Any]:
+        """Returns the future of the `ReadReport`, and an `ObjectRef` for each of up to `count` objects."""
         self._in_flight[node] += 1
-        running, arguments = self._monitor.add("read", node), (self._pickle_once(reader), task, max_batches)
+        running, arguments = self._monitor.add("read", node), (self._body(reader), request, count)
         with self._connection.guard():
-            report, *batches = self._submit(_read, node, *arguments, name=running.name, num_returns=1 + max_batches)
-            return self._monitor.watch(running, report), batches
+            report, *refs = self._submit(_read, node, *arguments, name=running.name, num_returns=1 + count)
+            return self._monitor.watch(running, report), refs
 
-    def submit_write(self, node: str, writer: PartWriter, task: WriteTask, results: list[Any]) -> Future[Any]:
+    def submit_write(self, node: str, writer: PartWriter, task: WriteTask, refs: list[Any]) -> Future[Any]:
         self._in_flight[node] += 1
-        running = self._monitor.add("write", node)
+        running, arguments = self._monitor.add("write", node), (self._body(writer), task, refs)
         with self._connection.guard():
-            return self._monitor.watch(running, self._submit(_write, node, writer, task, results, name=running.name))
+            return self._monitor.watch(running, self._submit(_write, node, *arguments, name=running.name))
 
     def release(self, future: Future[Any]) -> None:
         """Frees the slot of a task that has ended."""
@@ -109,6 +114,14 @@ class TaskScheduler:
         """The node that holds an object, or None for one so small that Ray inlined it."""
         nodes = object_location(result).get("node_ids")
         return str(nodes[0]) if nodes else None
+
+    def _body(self, body: object) -> tasks.TaskBody:
+        if body not in self._bodies:
+            pickled = cloudpickle.dumps(body)
+            with self._connection.guard():
+                sent = pickled if len(pickled) <= _INLINE_BYTES else ray.put(pickled)
+            self._bodies[body] = tasks.TaskBody(secrets.token_hex(8), sent)
+        return self._bodies[body]
 
     def _submit(self, function: Any, node: str, *arguments: Any, **options: Any) -> Any:
         submit = functools.partial(_on_node(function, node, **options).remote, *arguments)

@@ -18,6 +18,12 @@ class ComputedBatch(NamedTuple):
     chunk: Chunk
     ledger: np.ndarray
     result: Any  # an ObjectRef
+    metadata: list[Any]  # an ObjectRef too, if the job has any
+    start: int = 0  # the row of both that belongs to the chunk's first input
+
+    def select(self, start: int, stop: int | None = None) -> "ComputedBatch":
+        rows = slice(start, stop)
+        return self._replace(chunk=self.chunk.select(rows), ledger=self.ledger[rows], start=self.start + start)
 
 
 @dataclass
@@ -27,10 +33,19 @@ class PendingPart:
     nbytes: int = 0
     rows: int = 0
     started: float = field(default_factory=time.monotonic)
+    crashes: int = 0  # of the processes that wrote it, or the part that it was split from
 
     @property
     def is_full(self) -> bool:
-        return self.nbytes >= _PART_BYTES or self.rows >= _PART_ROWS
+        return self.nbytes >= _PART_BYTES or self.rows >= _PART_ROWS or self.crashes > 0
+
+    def halves(self) -> list["PendingPart"]:
+        first, half = self.batches[0], len(self.batches) // 2
+        lone = [first.select(0, self.rows // 2)], [first.select(self.rows // 2)]
+        groups = (self.batches[:half], self.batches[half:]) if half else lone
+        rows = [sum(len(batch.ledger) for batch in group) for group in groups]
+        sizes = (share := self.nbytes * rows[0] // self.rows), self.nbytes - share
+        return [PendingPart(self.node, *each, crashes=1) for each in zip(groups, sizes, rows, strict=True)]
 
 
 class WriteBuffer:

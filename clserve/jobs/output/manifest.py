@@ -14,6 +14,8 @@ from clserve.jobs.transforms.columns import OutputSchema
 
 FORMAT = "clserve job output"
 VERSION = 1
+_DIGESTS = {"model": "model is", "labels": "labels are", "tokenizer": "tokenizer is"}
+_DIGESTS |= {hook: f"{hook} function is" for hook in ("preprocess", "postprocess")}
 _IGNORED = (".DS_Store", ".keep", ".gitkeep")
 
 
@@ -33,8 +35,8 @@ class Manifest(BaseModel):
 
     def differences(self, later: "Manifest") -> list[str]:
         def describe(name: str, before: object, now: object) -> str:
-            if name in ("model", "labels"):
-                return f"the {name} {'is' if name == 'model' else 'are'} not the same"
+            if name in _DIGESTS:
+                return f"the {_DIGESTS[name]} not the same"
             return f"{name} was {'not set' if before is None else before}, and is {'not set' if now is None else now}"
 
         pairs = {name: (self.settings.get(name), later.settings.get(name)) for name in self.settings | later.settings}

@@ -3,7 +3,6 @@
 import base64
 import io
 import zlib
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clserve.jobs.storage import StoragePath
-from clserve.jobs.storage.arrow import numbers, texts
+from clserve.jobs.storage.arrow import numbers
 from clserve.jobs.storage.footers import column_chunks
-from clserve.jobs.transforms.columns import ColumnEncoder
-from clserve.jobs.transforms.image_files import ImageEncoder
-from clserve.ops.batches import Batch
 
 LEDGER = np.dtype([("stat_hash", "<u8"), ("checksum", "<u4")])
 _JOB_KEY, _LEDGER_KEY, _FOOTER_KEY = b"clserve.job", b"clserve.ledger", b"clserve.footer"
@@ -27,6 +23,7 @@ class PartIndex(NamedTuple):
     job: str | None  # None for a file that no job wrote
     ids: pa.ChunkedArray
     ledger: np.ndarray
+    schema: pa.Schema | None = None
 
 
 def encode_part(table: pa.Table, job: str, ledger: np.ndarray) -> memoryview:
@@ -68,50 +65,18 @@ def read_index(part: StoragePath) -> PartIndex:
         ids = parquet.read(["id"], use_threads=False).column(0)
         if not len(ids) == len(ledger) == parquet.metadata.num_rows or ids.null_count:
             raise ValueError("its ids do not match its ledger")
-        return PartIndex(notes[_JOB_KEY].decode(), ids, ledger)
+        return PartIndex(notes[_JOB_KEY].decode(), ids, ledger, parquet.schema_arrow)
+
+
+def read_part(part: StoragePath) -> tuple[pa.Table, str, np.ndarray]:
+    """The arguments from which `encode_part` would make it again."""
+    job, _, ledger, _ = read_index(part)
+    assert job is not None
+    with part.open() as opened, pq.ParquetFile(opened, page_checksum_verification=True) as parquet:
+        return parquet.read().replace_schema_metadata(None), job, ledger
 
 
 def encode_rows_of(part: StoragePath, keep: np.ndarray) -> memoryview:
     """The part with only the rows for which `keep` is true."""
-    job, _, ledger = read_index(part)
-    assert job is not None
-    with part.open() as opened, pq.ParquetFile(opened, page_checksum_verification=True) as parquet:
-        table = parquet.read().filter(numbers(keep))
-    return encode_part(table.replace_schema_metadata(None), job, ledger[keep])
-
-
-class WriteTask(NamedTuple):
-    staged: StoragePath  # where to write the part
-    ids: list[pa.Array]  # of each batch
-    ledger: np.ndarray
-
-
-class PartWriter(NamedTuple):
-    """The body of a write task: encodes results as a part, and stages it for the driver to commit."""
-
-    folder: StoragePath
-    job: str
-    columns: ColumnEncoder
-    images: ImageEncoder | None
-
-    def __call__(self, task: WriteTask, results: Sequence[Batch]) -> None:
-        batches = [self._batch(ids, result, task.staged) for ids, result in zip(task.ids, results, strict=True)]
-        task.staged.write(encode_part(pa.Table.from_batches(batches), self.job, task.ledger))
-
-    def _batch(self, ids: pa.Array, result: Batch, staged: StoragePath) -> pa.RecordBatch:
-        named = result if isinstance(result, dict) else {self.columns.outputs[0]: result}
-        rows = {name: named[name][: len(ids)] for name in self.columns.outputs}  # without the batch's padding
-        if self.images:
-            (pixels,) = rows.values()
-            columns = {"image": self._write_images(self.images, ids, pixels, staged.parent / f"{staged.name}.image")}
-        else:
-            columns = self.columns.encode(rows)
-        ids = ids.cast(pa.string()) if ids.type == pa.large_string() else ids
-        return pa.RecordBatch.from_arrays([ids, *columns.values()], ["id", *columns])
-
-    def _write_images(self, encoder: ImageEncoder, ids: pa.Array, images: np.ndarray, scratch: StoragePath) -> pa.Array:
-        """Returns their paths. They are written before the part, so that no row names a missing file."""
-        paths = [encoder.path(input_id) for input_id in ids.to_pylist()]
-        for path, image in zip(paths, images, strict=True):
-            (self.folder / path).replace_with(encoder.encode(image), scratch)
-        return texts(paths).cast(pa.string())
+    table, job, ledger = read_part(part)
+    return encode_part(table.filter(numbers(keep)), job, ledger[keep])

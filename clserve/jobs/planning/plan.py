@@ -1,31 +1,32 @@
 """Chooses a job's transforms and batch size from a sample input, so that mistakes show before any worker starts."""
 
-import hashlib
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from clserve.errors import InputError
 from clserve.jobs.output.manifest import Manifest
-from clserve.jobs.planning.model import LoadedModel, load_labels
-from clserve.jobs.planning.sampling import sample_input, takes_one_row
+from clserve.jobs.output.writer import Encoding
+from clserve.jobs.planning.encoding import plan_encoding
+from clserve.jobs.planning.model import LoadedModel
+from clserve.jobs.planning.preprocessing import plan_preprocessing
+from clserve.jobs.planning.sampling import takes_one_row
+from clserve.jobs.sources.columns import IMAGE_SIZE
 from clserve.jobs.sources.source import Source
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.adapter import AdaptedOp, InputAdapter
-from clserve.jobs.transforms.batching import BatchReader, RowSchema
-from clserve.jobs.transforms.columns import ColumnEncoder, OutputSchema
-from clserve.jobs.transforms.decoding import ArrayDecoder, Decoder, ImageDecoder
-from clserve.jobs.transforms.geometry import Geometry
-from clserve.jobs.transforms.image_files import ImageEncoder
-from clserve.ops.interface import takes_doubles
+from clserve.jobs.transforms.batching import Batcher, BatchReader, RowSchema, ShapeBatcher
+from clserve.jobs.transforms.columns import OutputSchema
+from clserve.jobs.transforms.text import GPU_TOKENS, TextBatcher
 
 logger = logging.getLogger(__name__)
 
 _BATCH_BYTES = 8 << 20  # of a batch or of its result, unless the user gives a batch size
 _READ_BYTES = 64 << 20  # a read task stops early here, in case its inputs are larger than the sample
 _MAX_FILES, _MAX_ROWS = 64, 2048
-_ORDERS = {("NHWC", "NCHW"): (0, 3, 1, 2), ("NCHW", "NHWC"): (0, 2, 3, 1)}
+_MAX_TEXTS = 16384  # for a read task to sort by length
+_TEXT_BATCH_BYTES, _TEXT_TASK_BYTES = 32 << 20, 256 << 20  # of results, which are large if they are for each token
 # The fields that change the results, if they are not at their defaults.
 _SETTINGS = {"resize", "crop", "interpolation", "mean", "std", "model_layout", "input_layout", "id_column"}
 _SETTINGS |= {"top_k", "images", "image_range", "precision"}
@@ -36,90 +37,84 @@ _SETTINGS |= {"crop_offset", "max_side", "letterbox", "softmax", "normalize", "p
 class JobPlan:
     adapter: InputAdapter
     reader: BatchReader
-    columns: ColumnEncoder
-    images: ImageEncoder | None
-    batch_size: int
-    batch_bytes: int  # of a batch and its result
+    encoding: Encoding
+    batch_size: int  # the inputs of a read task, which makes several batches of them if their shapes differ
+    batch_bytes: int  # of those inputs and their results
+    read_bytes: int  # at which reading stops early
     sample: int  # the index of an input that can be read
     manifest: Manifest
+    may_use_gpu: bool
+
+    @property
+    def reads_with_hook(self) -> bool:
+        return "preprocess" in self.manifest.settings
+
+    @property
+    def writes_with_hook(self) -> bool:
+        return "postprocess" in self.manifest.settings
 
     def adapt(self, expected: OutputSchema, schema: RowSchema, rows: int) -> AdaptedOp:
         """The op for such a batch. Raises `InputError` unless its results have the `expected` schema."""
-        rows = self.reader.fixed_rows or max(rows, self.reader.min_rows)
         adapted = self.adapter.adapt(schema, rows)
-        if (found := _output_schema(adapted, rows, self.columns, self.images)) != expected:
+        if (found := _output_schema(adapted, rows, self.encoding)) != expected:
             raise InputError(f"its result would be {found}, as dtype and axes, but the output has {expected}")
         return adapted
 
 
 def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
-    is_images = source.holds == "images"
-    if not is_images and (spec.resize or spec.crop or spec.max_side or spec.letterbox):
-        raise InputError("--max-side, --letterbox, --resize and --crop are for images, but the input is arrays")
-    adapter = InputAdapter(spec, model.op, is_images)
-    decoder: Decoder
-    if is_images:
-        decoder = ImageDecoder(Geometry.of_job(spec), spec.interpolation, spec.max_pixels)
-    else:
-        decoder = ArrayDecoder(adapter.row_shapes, source.one_shape, takes_doubles(model.op))
-    adapter, sample, schema, rows, fixed_rows = sample_input(spec, source, decoder, adapter)
+    measured = set(IMAGE_SIZE).intersection(spec.keep_columns or ()) - {each.name for each in source.kept_schema or ()}
+    wants_sizes = bool(measured or spec.postprocess or spec.detect)
+    preprocessing = plan_preprocessing(spec, model.op, source, wants_sizes)
+    adapter, sample, schema, rows, fixed_rows = preprocessing.sample
     adapted = adapter.adapt(schema, rows)
-    if isinstance(decoder, ImageDecoder):
-        decoder = decoder._replace(channels=schema[0][1][-1])
+    encoding, described = plan_encoding(spec, source, preprocessing)
+    output_schema = _output_schema(adapted, rows, encoding)
 
-    columns = _columns(spec, adapted, adapter)
-    images = ImageEncoder(spec.images, *spec.image_range, adapter.layout == "NHWC") if spec.images else None
-    output_schema = _output_schema(adapted, rows, columns, images)
-    min_rows = 1 if fixed_rows or takes_one_row(adapter, schema, output_schema) else 2
-    batch_size = _batch_size(spec, source, max(adapted.input_bytes, adapted.result_bytes) // rows, fixed_rows)
+    min_rows = fixed_rows or (1 if takes_one_row(adapter, schema, output_schema) else 2)
+    is_slow = source.file_per_input or "images" in (source.holds, preprocessing.kind)
+    batch_size = _batch_size(spec, max(adapted.input_bytes, adapted.result_bytes) // rows, fixed_rows, is_slow)
     share = adapted.input_bytes / max(adapted.input_bytes, adapted.result_bytes, 1)
-    max_bytes = max(int(_READ_BYTES * share), 2 * batch_size * adapted.input_bytes // rows)
-
-    settings = _settings(spec, model, source, columns)
+    read_bytes = max(int(_READ_BYTES * share), 2 * batch_size * adapted.input_bytes // rows)
+    batch_bytes = (adapted.input_bytes + adapted.result_bytes) * batch_size // rows
+    settings = _settings(spec, model, source) | described | preprocessing.settings
     if not adapter.op.rows_independent and not fixed_rows:
         logger.warning("%r may mix the rows of a batch, so a result can depend on its neighbours.", model.op.label)
         settings["batch_size"] = batch_size
-    reader = BatchReader(decoder, source.probes(sample), max_bytes, fixed_rows, min_rows)
-    batch_bytes = (adapted.input_bytes + adapted.result_bytes) * batch_size // rows
+    batcher: Batcher = ShapeBatcher(preprocessing.one_shape, read_bytes, min_rows)
+    if preprocessing.text:
+        batcher = _sized_for_results(preprocessing.text, adapted.result_bytes // rows, min_rows)
+        batch_size, read_bytes = _MAX_FILES if is_slow else _MAX_ROWS if spec.preprocess else _MAX_TEXTS, _READ_BYTES
+
+    keeps_sizes = wants_sizes and preprocessing.has_sizes
+    has_metadata = bool(keeps_sizes or encoding.kept or encoding.columns.token_axes)
+    reader = BatchReader(preprocessing.function, batcher, source.probes(sample), keeps_sizes, has_metadata)
+    settings = json.loads(json.dumps(settings))  # as they will be read back
     manifest = Manifest(input=source.origin, settings=settings, columns=output_schema)
-    return JobPlan(adapter, reader, columns, images, batch_size, batch_bytes, sample, manifest)
+    sizes = batch_size, batch_bytes, read_bytes
+    return JobPlan(adapter, reader, encoding, *sizes, sample, manifest, may_use_gpu=spec.device != "cpu")
 
 
-def _columns(spec: JobSpec, adapted: AdaptedOp, adapter: InputAdapter) -> ColumnEncoder:
-    outputs = tuple(adapted.outputs)
-    if (spec.top_k or spec.images) and len(outputs) > 1:
-        raise InputError(f"--top-k and --images take one output. Choose it from {list(outputs)} with --outputs")
-    order = _ORDERS.get((adapter.layout, spec.model_layout), (0, 1, 2, 3))
-    return ColumnEncoder(outputs, order, spec.top_k, None if spec.labels is None else load_labels(spec.labels))
-
-
-def _output_schema(adapted: AdaptedOp, rows: int, columns: ColumnEncoder, images: ImageEncoder | None) -> OutputSchema:
-    output_schema = columns.schema(adapted.outputs, rows)
-    if images:
-        images.check(columns.outputs[0], adapted.outputs[columns.outputs[0]].shape)
+def _output_schema(adapted: AdaptedOp, rows: int, encoding: Encoding) -> OutputSchema:
+    output_schema, first = encoding.columns.schema(adapted.outputs, rows), encoding.columns.outputs[0]
+    if encoding.images:
+        encoding.images.check(first, adapted.outputs[first].shape)
     return output_schema
 
 
-def _batch_size(spec: JobSpec, source: Source, row_bytes: int, fixed_rows: int | None) -> int:
+def _sized_for_results(text: TextBatcher, longest_row_bytes: int, min_rows: int) -> TextBatcher:
+    token_bytes = max(longest_row_bytes // text.max_length, 1)
+    tokens = min(_TEXT_BATCH_BYTES // token_bytes, GPU_TOKENS)
+    return replace(text, max_tokens=tokens, task_tokens=_TEXT_TASK_BYTES // token_bytes, min_rows=min_rows)
+
+
+def _batch_size(spec: JobSpec, row_bytes: int, fixed_rows: int | None, is_slow: bool) -> int:
     if fixed_rows and spec.batch_size not in (None, fixed_rows):
         raise InputError(f"the model takes batches of exactly {fixed_rows}, but --batch-size is {spec.batch_size}")
-    limit = _MAX_FILES if source.file_per_input or source.holds == "images" else _MAX_ROWS
-    rows = min(max(_BATCH_BYTES // max(row_bytes, 1), 1), limit)
+    rows = min(max(_BATCH_BYTES // max(row_bytes, 1), 1), _MAX_FILES if is_slow else _MAX_ROWS)
     return fixed_rows or spec.batch_size or 1 << rows.bit_length() - 1  # a power of two
 
 
-def _settings(spec: JobSpec, model: LoadedModel, source: Source, columns: ColumnEncoder) -> dict[str, Any]:
+def _settings(spec: JobSpec, model: LoadedModel, source: Source) -> dict[str, Any]:
     changed = {name: value for name, value in spec if name in _SETTINGS and value != JobSpec.model_fields[name].default}
-    settings = {
-        "model": model.digest,
-        "inputs": source.holds,
-        "id_type": str(source.ids.type).removeprefix("large_"),
-        "outputs": columns.outputs,
-        **changed,
-        **source.settings(),
-    }
-    if spec.pooling and spec.outputs and spec.outputs != columns.outputs:
-        settings["pooled_output"] = spec.outputs
-    if columns.labels is not None:
-        settings["labels"] = hashlib.sha256(json.dumps(columns.labels).encode()).hexdigest()
-    return dict(json.loads(json.dumps(settings)))  # as they will be read back
+    id_type = str(source.ids.type).removeprefix("large_")
+    return {"model": model.digest, "inputs": source.holds, "id_type": id_type, **changed, **source.settings()}

@@ -10,6 +10,7 @@ from clserve.errors import InputError
 from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.manifest import Manifest, read_manifest
 from clserve.jobs.output.parts import PartIndex, encode_rows_of, read_index
+from clserve.jobs.output.widening import PartSchemas, widen_part
 from clserve.jobs.planning.changes import KEEPING_UNREADABLE, ChangeDetector
 from clserve.jobs.sources.source import Source
 from clserve.jobs.storage import MANIFEST, StoragePath, reason
@@ -23,15 +24,17 @@ _DAMAGED = "_damaged"
 _Parts = dict[StoragePath, PartIndex]
 
 
-def resume(lease: Lease, wanted: Manifest, source: Source, changes: ChangeDetector) -> tuple[Manifest, np.ndarray]:
-    """Returns the output's manifest, and the indices of the inputs that have no result.
+def resume(
+    lease: Lease, wanted: Manifest, source: Source, changes: ChangeDetector
+) -> tuple[Manifest, np.ndarray, PartSchemas]:
+    """Returns the output's manifest, the indices of the inputs that have no result, and its parts' schemas.
 
     It changes nothing until it knows that the results there are this job's, and is safe to repeat after an outage.
     """
     folder = lease.output
     found = read_manifest(folder)
     files = [folder / name for name in sorted(folder.names()) if name.endswith(".parquet") and name[0] not in "._"]
-    manifest, missing = wanted, np.ones(len(source), bool)
+    manifest, missing, schemas = wanted, np.ones(len(source), bool), PartSchemas()
     if found and files:
         if differences := found.differences(wanted):
             raise InputError(
@@ -41,9 +44,25 @@ def resume(lease: Lease, wanted: Manifest, source: Source, changes: ChangeDetect
         manifest = found.model_copy(update={"input": wanted.input})
         if parts := _read_parts(files, found.job, lease):
             missing[_finished_inputs(parts, source, found.input, lease, changes)] = False
+            if "postprocess" in found.settings:
+                schemas = _at_one_schema(parts, 1 + len(found.settings.get("keep_columns", ())), lease)
     if manifest != found:
         lease.publish(folder / MANIFEST, manifest.encode())
-    return manifest, np.flatnonzero(missing)
+    return manifest, np.flatnonzero(missing), schemas
+
+
+def _at_one_schema(parts: _Parts, first_column: int, lease: Lease) -> PartSchemas:
+    """Finishes the widening that a crash cut short. The hook's columns are those from `first_column` on."""
+    schemas, names = PartSchemas(), set(lease.output.names())
+    for file, index in parts.items():
+        if file.name in names:  # unless all of its inputs have changed
+            if not schemas.admit(schema := pa.schema(list(index.schema or ())[first_column:])):
+                raise InputError(f"{file} has other columns than the other parts. Remove it, and run this again")
+            schemas.add(file, schema)
+    for file in schemas.take_narrow():
+        widen_part(lease, file, schemas.widest)
+        schemas.add(file, schemas.widest)
+    return schemas
 
 
 def _read_parts(files: list[StoragePath], job: str, lease: Lease) -> _Parts:

@@ -3,7 +3,8 @@
 import contextlib
 import logging
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,15 +14,21 @@ from clserve.jobs.spec import JobSpec
 from clserve.jobs.storage import reason
 from clserve.jobs.storage.outages import Outage
 from clserve.jobs.transforms.adapter import InputAdapter
-from clserve.jobs.transforms.batching import RowSchema, schema_of
+from clserve.jobs.transforms.batching import RowSchema
 from clserve.jobs.transforms.columns import OutputSchema
-from clserve.jobs.transforms.decoding import MODES, ArrayDecoder, Decoder
 
 logger = logging.getLogger(__name__)
 
 _MAX_SAMPLES = 100
 _MAX_REJECTED = 10
 _MAX_OUTAGES = 3
+
+T = TypeVar("T")
+_Candidates = Callable[[dict[str, Any]], list[RowSchema]]  # the schemas that a row can be given, best first
+
+
+class _Rejected(Exception):
+    """The model cannot take a row."""
 
 
 class SampledInput(NamedTuple):
@@ -32,7 +39,7 @@ class SampledInput(NamedTuple):
     fixed_rows: int | None  # the same, if it takes no other
 
 
-def sample_input(spec: JobSpec, source: Source, decode: Decoder, adapter: InputAdapter) -> SampledInput:
+def sample_input(spec: JobSpec, source: Source, decode: _Candidates, adapter: InputAdapter) -> SampledInput:
     rows = adapter.declared_rows or 2  # not 1, since an output without a batch axis may start with an axis of 1
     try:
         index, schema = _first_accepted(source, decode, adapter, rows)
@@ -72,7 +79,22 @@ def _accepts(adapter: InputAdapter, schema: RowSchema, rows: int) -> bool:
     return False
 
 
-def _first_accepted(source: Source, decode: Decoder, adapter: InputAdapter, rows: int) -> tuple[int, RowSchema]:
+def _first_accepted(source: Source, decode: _Candidates, adapter: InputAdapter, rows: int) -> tuple[int, RowSchema]:
+    def attempt(row: dict[str, Any]) -> RowSchema:
+        errors = []
+        for schema in decode(row):
+            try:
+                adapter.adapt(schema, rows)
+                return schema
+            except InputError as error:
+                errors.append(error)
+        raise _Rejected(errors[0])
+
+    return first_usable(source, attempt)
+
+
+def first_usable(source: Source, attempt: Callable[[dict[str, Any]], T]) -> tuple[int, T]:
+    """The index of an input whose row `attempt` raises nothing for, and what it returns."""
     unreadable, rejected, outages = dict[int, str](), dict[int, str](), list[Outage]()
     spread = np.linspace(0, len(source) - 1, _MAX_SAMPLES).astype(np.int64)
     # Each round spans the whole source, since a few rejections end the search, and neighbouring inputs are alike.
@@ -81,21 +103,15 @@ def _first_accepted(source: Source, decode: Decoder, adapter: InputAdapter, rows
             (record,) = source.read_task(np.array([index]))()
             if isinstance(record, Exception):
                 raise record
-            schemas = _candidate_schemas(schema_of(decode(record.fields)), decode)
+            return index, attempt({"id": source.id_of(index), **record.fields})
         except Outage as outage:
             outages.append(outage)  # it may affect only this file
             if len(outages) == _MAX_OUTAGES:
                 break
-            continue
         except ValueError as error:
             unreadable[index] = reason(error)
-            continue
-        for schema in schemas:
-            try:
-                adapter.adapt(schema, rows)
-                return index, schema
-            except InputError as error:
-                rejected.setdefault(index, str(error))
+        except _Rejected as error:
+            rejected[index] = str(error)
         if len(rejected) == _MAX_REJECTED:
             break
     if outages and not rejected:
@@ -105,11 +121,3 @@ def _first_accepted(source: Source, decode: Decoder, adapter: InputAdapter, rows
     example = source.id_of(next(index for index in reasons if reasons[index] == commonest))
     tried = f"{len(rejected) + len(unreadable)} inputs that were tried"
     raise (InputError if rejected else Error)(f"none of the {tried} can be used. For {example!r}: {commonest}")
-
-
-def _candidate_schemas(schema: RowSchema, decoder: Decoder) -> list[RowSchema]:
-    """An image can be decoded to as many channels as the model takes."""
-    if isinstance(decoder, ArrayDecoder):
-        return [schema]
-    ((name, shape, dtype),) = schema
-    return [((name, (*shape[:2], channels), dtype),) for channels in MODES]

@@ -1,7 +1,8 @@
 """Makes Arrow arrays from NumPy and text. `pyarrow.array` would import pandas, which takes half a second."""
 
+import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -22,9 +23,12 @@ def texts(values: Iterable[str]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(ends) - 1, [None, pa.py_buffer(ends), pa.py_buffer(data)])
 
 
-def nested(values: pa.Array, shape: tuple[int, ...]) -> pa.Array:
-    """A list for each row, nested once for each further axis. Its type does not depend on the sizes."""
+def nested(values: pa.Array, shape: tuple[int, ...], fixed: Sequence[int | None] = ()) -> pa.Array:
+    """A list for each row, nested once for each further axis. Its type has only the sizes that `fixed` gives."""
     for axis in reversed(range(1, len(shape))):
-        lists = int(np.prod(shape[:axis]))
-        values = pa.ListArray.from_arrays(numbers(np.arange(lists + 1, dtype=np.int32) * shape[axis]), values)
+        if fixed and fixed[axis - 1]:
+            values = pa.FixedSizeListArray.from_arrays(values, shape[axis])
+        else:
+            offsets = np.arange(math.prod(shape[:axis]) + 1, dtype=np.int32) * shape[axis]
+            values = pa.ListArray.from_arrays(numbers(offsets), values)
     return values

@@ -1,9 +1,10 @@
-"""The body of a read task: reads and decodes some inputs, and stacks their rows into a batch for each schema."""
+"""The body of a read task: reads some inputs, preprocesses each, and gathers the results into batches."""
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,9 +12,14 @@ from clserve.jobs.sources.access import detect_outages
 from clserve.jobs.sources.source import ReadTask, checksum
 from clserve.jobs.storage import StoragePath, reason
 from clserve.jobs.storage.outages import Outage
-from clserve.jobs.transforms.decoding import Decoder, Row
-from clserve.ops.batches import by_name, from_names
+from clserve.jobs.transforms.decoding import Row
+from clserve.jobs.transforms.interface import Preprocessor
+from clserve.ops.batches import by_name, from_names, row_count
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+SIZE_COLUMNS = ("width", "height")
 _MAX_SHAPES = 32
 
 # The name, shape and dtype of each of a row's arrays. A lone array has no name.
@@ -24,10 +30,77 @@ def schema_of(row: Row) -> RowSchema:
     return tuple((name, array.shape, array.dtype) for name, array in by_name(row).items())
 
 
+class ReadRequest(NamedTuple):
+    task: ReadTask
+    max_batches: int
+    ids: list[Any] | None = None  # only for a hook, since they cost the driver time
+    on_gpu: bool = False
+
+
+class StackedRows(NamedTuple):
+    positions: np.ndarray  # among the task's inputs
+    batch: Row  # which may have more rows, as padding
+    lengths: np.ndarray | None = None  # of each row's text, in tokens
+
+
+class Batcher(Protocol):
+    def max_batches(self, inputs: int) -> int:
+        """For a task with that many inputs. Ray must know beforehand how many objects a task returns."""
+
+    def __call__(
+        self, rows: Iterable[tuple[int, Any]], request: ReadRequest, failures: dict[int, str]
+    ) -> list[StackedRows]:
+        """Takes as many of the numbered rows as it likes. Those that it neither stacks nor fails are read again."""
+
+
+class ShapeBatcher(NamedTuple):
+    """Makes a batch for each schema."""
+
+    one_shape: bool
+    max_bytes: int
+    min_rows: int = 1  # smaller batches are padded by repeating their last row
+
+    def max_batches(self, inputs: int) -> int:
+        return 1 if self.one_shape else min(inputs, _MAX_SHAPES)
+
+    def __call__(
+        self, rows: Iterable[tuple[int, Row]], request: ReadRequest, failures: dict[int, str]
+    ) -> list[StackedRows]:
+        groups, nbytes = dict[RowSchema, dict[int, Row]](), 0
+        for position, row in rows:
+            if (schema := schema_of(row)) not in groups and len(groups) == request.max_batches:
+                break
+            groups.setdefault(schema, {})[position] = row
+            nbytes += sum(array.nbytes for array in by_name(row).values())
+            if nbytes >= self.max_bytes:
+                break
+        return [StackedRows(np.array(list(group)), self._stack(list(group.values()))) for group in groups.values()]
+
+    def _stack(self, rows: list[Row]) -> Row:
+        padded = [by_name(row) for row in rows + rows[-1:] * (self.min_rows - len(rows))]
+        return from_names({name: np.stack([row[name] for row in padded]) for name in padded[0]})
+
+
+class RowMetadata(NamedTuple):
+    """What a write task needs to know of a batch's rows. It goes there through the object store, past the model."""
+
+    kept: "pa.RecordBatch | None" = None  # the source's kept columns, and an image's width and height
+    lengths: np.ndarray | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self if each is not None)
+
+    def select(self, rows: slice) -> "RowMetadata":
+        return RowMetadata(*(None if each is None else each[rows] for each in self))
+
+
 class DecodedBatch(NamedTuple):
     schema: RowSchema
-    positions: list[int]  # of its rows, among the task's inputs
-    checksums: list[int]
+    rows: int  # with the padding
+    positions: np.ndarray  # of its rows, among the task's inputs
+    checksums: np.ndarray
+    metadata_bytes: int
 
 
 @dataclass
@@ -36,57 +109,89 @@ class ReadReport:
 
     batches: list[DecodedBatch] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
-    count: int = 0  # of the inputs that it handled. The rest go back to the queue.
+    count: int = 0  # of the inputs that it read
     outage: Outage | None = None  # if that is what stopped it
     read_seconds: float = 0
     decode_seconds: float = 0
 
+    def unhandled(self, inputs: int) -> np.ndarray:
+        """Of the first `inputs` positions, those that are in no batch and did not fail."""
+        left = np.ones(inputs, bool)
+        for positions in (list(self.failures), *(batch.positions for batch in self.batches)):
+            left[positions] = False
+        return np.flatnonzero(left)
+
+
+@dataclass
+class _Noted:
+    """What is remembered of each row that was preprocessed, by its position."""
+
+    checksums: dict[int, int] = field(default_factory=dict)
+    kept: dict[int, "pa.RecordBatch"] = field(default_factory=dict)
+    sizes: dict[int, list[int]] = field(default_factory=dict)
+
 
 @dataclass(frozen=True, eq=False)
 class BatchReader:
-    decode: Decoder
+    preprocess: Preprocessor
+    batcher: Batcher
     probes: Sequence[StoragePath]  # files that tell a storage outage from the fault of one file
-    max_bytes: int
-    fixed_rows: int | None  # the only batch size that the model takes
-    min_rows: int = 1  # smaller batches are padded by repeating their last row
+    keeps_sizes: bool = False
+    has_metadata: bool = False
 
-    def max_batches(self, inputs: np.ndarray) -> int:
-        return 1 if self.decode.one_shape else min(len(inputs), _MAX_SHAPES)
+    def __call__(self, request: ReadRequest) -> tuple[ReadReport, list[Row | RowMetadata]]:
+        """With `has_metadata`, each batch is followed by its `RowMetadata`."""
+        started, report, noted = time.perf_counter(), ReadReport(), _Noted()
+        with contextlib.closing(self._rows(request, report, noted)) as rows:
+            stacks = self.batcher(rows, request, report.failures)
+        objects = list[Row | RowMetadata]()
+        for positions, batch, lengths in stacks:
+            order = positions.tolist()
+            metadata = RowMetadata(self._kept(noted, order), lengths) if self.has_metadata else RowMetadata()
+            schema = tuple((name, array.shape[1:], array.dtype) for name, array in by_name(batch).items())
+            checksums = np.array([noted.checksums[position] for position in order], np.uint32)
+            report.batches.append(DecodedBatch(schema, row_count(batch), positions, checksums, metadata.nbytes))
+            objects += [batch, metadata] if self.has_metadata else [batch]
+        report.decode_seconds = time.perf_counter() - started - report.read_seconds
+        return report, objects
 
-    def __call__(self, task: ReadTask, max_batches: int) -> tuple[ReadReport, list[Row]]:
-        started = time.perf_counter()
-        report, rows, nbytes = ReadReport(), dict[RowSchema, tuple[DecodedBatch, list[Row]]](), 0
-        records = detect_outages(task, self.probes)
+    def _rows(self, request: ReadRequest, report: ReadReport, noted: _Noted) -> Generator[tuple[int, Any], None, None]:
+        waiting_since, ids = time.perf_counter(), request.ids
         try:
-            for position, record in enumerate(records):
-                fetched = time.perf_counter()
-                try:
-                    if isinstance(record, Exception):
-                        raise record
-                    row = self.decode(dict(record.fields))
-                except Exception as error:
-                    report.failures[position] = reason(error)
-                else:
-                    schema = schema_of(row)
-                    if schema not in rows and len(rows) == max_batches:
-                        break
-                    info, members = rows.setdefault(schema, (DecodedBatch(schema, [], []), []))
-                    info.positions.append(position)
-                    info.checksums.append(checksum(record))
-                    members.append(row)
-                    nbytes += sum(array.nbytes for array in by_name(row).values())
-                report.count += 1
-                report.decode_seconds += time.perf_counter() - fetched
-                if nbytes >= self.max_bytes:
-                    break
+            with contextlib.closing(detect_outages(request.task, self.probes)) as records:
+                for position, record in enumerate(records):
+                    report.read_seconds += time.perf_counter() - waiting_since
+                    report.count += 1
+                    try:
+                        if isinstance(record, Exception):
+                            raise record
+                        noted.checksums[position] = checksum(record)
+                        row = {"id": ids[position], **record.fields} if ids else dict(record.fields)
+                        value = self.preprocess(row)
+                        if self.keeps_sizes:
+                            noted.sizes[position] = [int(row[name]) for name in SIZE_COLUMNS]
+                    except Exception as error:
+                        report.failures[position] = reason(error)
+                    else:
+                        if record.kept is not None:
+                            noted.kept[position] = record.kept
+                        yield position, value
+                    waiting_since = time.perf_counter()
         except Outage as outage:
             report.outage = outage
-        finally:
-            records.close()
-        report.read_seconds = time.perf_counter() - started - report.decode_seconds
-        report.batches = [info for info, _ in rows.values()]
-        return report, [self._stack(members) for _, members in rows.values()]
 
-    def _stack(self, rows: list[Row]) -> Row:
-        padded = [by_name(row) for row in rows + rows[-1:] * ((self.fixed_rows or self.min_rows) - len(rows))]
-        return from_names({name: np.stack([row[name] for row in padded]) for name in padded[0]})
+    def _kept(self, noted: _Noted, positions: list[int]) -> "pa.RecordBatch | None":
+        if not (noted.kept or self.keeps_sizes):
+            return None
+        import pyarrow as pa
+
+        from clserve.jobs.storage.arrow import numbers
+
+        columns = {}
+        if noted.kept:
+            kept = pa.concat_batches([noted.kept[position] for position in positions])
+            columns = dict(zip(kept.schema.names, kept.columns, strict=True))
+        if self.keeps_sizes:
+            sizes = np.array([noted.sizes[position] for position in positions], np.int32)
+            columns = dict(zip(SIZE_COLUMNS, map(numbers, sizes.T), strict=True)) | columns
+        return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))

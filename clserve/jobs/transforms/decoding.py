@@ -95,6 +95,3 @@ class ArrayDecoder(NamedTuple):
                 array = array.reshape(sizes)
         wide = array.dtype.kind == "f" and array.dtype.itemsize > 4 and not self.keeps_doubles
         return array.astype(np.float32 if wide else array.dtype.newbyteorder("="), copy=False)
-
-
-Decoder = ImageDecoder | ArrayDecoder

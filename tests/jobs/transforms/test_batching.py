@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from clserve.jobs.sources.source import Record, checksum
-from clserve.jobs.transforms.batching import BatchReader
+from clserve.jobs.transforms.batching import BatchReader, ReadRequest, ShapeBatcher
 from clserve.jobs.transforms.decoding import ArrayDecoder
 
 ROWS = np.arange(64, dtype=np.float32).reshape(-1, 1, 1, 1)
@@ -14,8 +14,8 @@ ROWS = np.arange(64, dtype=np.float32).reshape(-1, 1, 1, 1)
 
 @pytest.mark.parametrize(("rows", "padded"), [(1, [0, 0]), (3, [0, 1, 2])])
 def test_a_batch_is_padded_to_the_fewest_rows_that_the_model_takes(rows, padded):
-    reader = BatchReader(ArrayDecoder({"": None}, one_shape=True), [], 1 << 20, None, min_rows=2)
-    report, (batch,) = reader(lambda: (Record({"data": row}) for row in ROWS[:rows]), 1)
+    reader = BatchReader(ArrayDecoder({"": None}, one_shape=True), ShapeBatcher(True, 1 << 20, min_rows=2), [])
+    report, (batch,) = reader(ReadRequest(lambda: (Record({"data": row}) for row in ROWS[:rows]), 1))
     assert (report.count, batch.ravel().tolist()) == (rows, padded)
 
 

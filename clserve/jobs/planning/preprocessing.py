@@ -1,0 +1,84 @@
+"""Chooses how a job's records become the model's inputs."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from clserve.errors import InputError
+from clserve.jobs.planning.sampling import SampledInput, first_usable, sample_input
+from clserve.jobs.planning.text import check_length, load_tokenizer
+from clserve.jobs.sources.source import Source
+from clserve.jobs.spec import JobSpec
+from clserve.jobs.transforms.adapter import InputAdapter
+from clserve.jobs.transforms.batching import RowSchema, schema_of
+from clserve.jobs.transforms.decoding import MODES, ArrayDecoder, ImageDecoder
+from clserve.jobs.transforms.geometry import Geometry
+from clserve.jobs.transforms.hooks.hook import Hook, HookThenDecoder, hook_fields, kind_of
+from clserve.jobs.transforms.interface import Preprocessor
+from clserve.jobs.transforms.text import TextBatcher, read_text
+from clserve.ops import Op
+from clserve.ops.interface import named_inputs, takes_doubles
+
+_FIELDS = {"images": ("resize", "crop", "max_side", "letterbox"), "text": ("tokenizer", "max_length")}
+
+
+class Preprocessing(NamedTuple):
+    kind: str  # "images", "arrays" or "text": what the source holds, or else what the hook returns
+    function: Preprocessor
+    sample: SampledInput
+    one_shape: bool
+    has_sizes: bool  # whether `function` sets each row's width and height
+    text: TextBatcher | None
+    settings: dict[str, Any]
+
+
+def plan_preprocessing(spec: JobSpec, op: Op, source: Source, wants_sizes: bool) -> Preprocessing:
+    hook, inputs, kind, text, settings = None, tuple(named_inputs(op)), str(source.holds), None, dict[str, Any]()
+    if spec.preprocess is not None:
+        from clserve.jobs.transforms.hooks.loading import load_hook  # imports Ray
+
+        hook = load_hook("--preprocess", spec.preprocess)
+        kind, settings = _kind_from(hook, source, inputs), {"preprocess": hook.digest}
+    _check_fields(spec, kind)
+    adapter = InputAdapter(spec, op, kind == "images")
+    measures = wants_sizes and source.holds == "images" and kind != "images"
+
+    def after_hook(decoder: Preprocessor) -> Preprocessor:
+        return HookThenDecoder(hook, kind, decoder, inputs, spec.max_pixels if measures else None) if hook else decoder
+
+    if kind == "images":
+        images = ImageDecoder(Geometry.of_job(spec), spec.interpolation, spec.max_pixels)
+        sample = sample_input(spec, source, lambda row: _in_any_mode(after_hook(images)(row)), adapter)
+        function, one_shape = after_hook(images._replace(channels=sample.schema[0][1][-1])), images.one_shape
+    elif kind == "arrays":
+        one_shape = source.one_shape and not hook
+        function = after_hook(ArrayDecoder(adapter.row_shapes, one_shape, takes_doubles(op)))
+        sample = sample_input(spec, source, lambda row: [schema_of(function(row))], adapter)
+    else:
+        function, one_shape = after_hook(read_text), False
+        index, example = first_usable(source, function)
+        text, described = load_tokenizer(spec, op, has_pairs=isinstance(example, tuple))
+        check_length(text, adapter)
+        longest, settings = text.schema(text.max_length), settings | described
+        sample = sample_input(spec, source, lambda _: [longest], adapter)._replace(input=index)
+        text = replace(text, max_rows=sample.fixed_rows or spec.batch_size)
+    return Preprocessing(kind, function, sample, one_shape, kind == "images" or measures, text, settings)
+
+
+def _kind_from(hook: Hook, source: Source, inputs: tuple[str, ...]) -> str:
+    def attempt(row: dict[str, Any]) -> str:
+        hook_fields(value := hook(row), inputs)
+        return kind_of(value)
+
+    return first_usable(source, attempt)[1]
+
+
+def _check_fields(spec: JobSpec, kind: str) -> None:
+    for other, names in _FIELDS.items():
+        if other != kind and (flags := [f"--{name.replace('_', '-')}" for name in names if getattr(spec, name)]):
+            found = f"--preprocess gives {kind}" if spec.preprocess else f"the input is {kind}"
+            raise InputError(f"options such as {flags[0]} are for {other}, but {found}")
+
+
+def _in_any_mode(pixels: Any) -> list[RowSchema]:
+    """An image can be decoded to as many channels as the model takes."""
+    return [((None, (*pixels.shape[:2], channels), pixels.dtype),) for channels in MODES]
