@@ -31,7 +31,12 @@ class WithHead(Wrapper):
     softmax: tuple[str, ...] = ()  # the outputs that it applies to
     normalize: bool = False
     argmax: bool = False
+    image_range: tuple[float, float] | None = None  # black and white, to turn floats into 8-bit pixels
     layout: Layout = "NCHW"  # which says what the last axis of a 4-D output is
+
+    @property
+    def _returns_dict(self) -> bool:
+        return True
 
     def trace_head(self, tracer: Tracer, inputs: Values, results: Values) -> dict[str, Value]:
         outputs = {}
@@ -66,6 +71,8 @@ class WithHead(Wrapper):
             axis = _argmax_axis(y.shape)
             classes = tracer.cast(tracer.arg_reduce(y, axis, largest=True), np.min_scalar_type(y.shape[axis] - 1))
             y = tracer.reshape(classes, y.shape[:axis] + y.shape[axis + 1 :])
+        if self.image_range and is_float(y.dtype):
+            y = _to_pixels(tracer, tracer.cast(y, FLOAT32), *self.image_range)
         return y
 
     def _vector_axis(self, shape: tuple[int, ...]) -> int:
@@ -91,7 +98,11 @@ class WithHead(Wrapper):
             if self.normalize:
                 norm = np.linalg.norm(y.astype(np.float64), axis=self._vector_axis(y.shape), keepdims=True)
                 y = y / np.maximum(norm, _SMALLEST_NORM)
-            outputs[EMBEDDING if self.pooling else name] = y.argmax(_argmax_axis(y.shape)) if self.argmax else y
+            if self.argmax:
+                y = y.argmax(_argmax_axis(y.shape))
+            if self.image_range and is_float(y.dtype):
+                y = np.rint(np.nan_to_num(np.interp(y, self.image_range, (0, 255))))
+            outputs[EMBEDDING if self.pooling else name] = y
         return outputs
 
 
@@ -116,6 +127,14 @@ def _pool(tracer: Tracer, kind: str, tokens: Value, mask: Value | None) -> Value
         count = tracer.reduce("sum", tracer.cast(is_token, FLOAT32), [1])
         pooled = tracer.apply("divide_or_zero", tracer.reduce("sum", masked, [1]), count)
     return tracer.reshape(pooled, (rows, width))
+
+
+def _to_pixels(tracer: Tracer, y: Value, black: float, white: float) -> Value:
+    """NaN becomes black."""
+    levels = tracer.apply("multiply", tracer.apply("subtract", y, black), 255 / (white - black))
+    levels = tracer.apply("round", tracer.apply("clamp", levels, 0, 255))
+    is_number = tracer.apply("equal", y, y, dtype=BOOL)
+    return tracer.cast(tracer.apply("choose", is_number, levels, constant(0, FLOAT32), dtype=FLOAT32), np.dtype(np.uint8))
 
 
 def _class_axis(shape: tuple[int, ...]) -> int:

@@ -8,6 +8,7 @@ from clserve.graph.expression import NO_EPILOGUE, epilogue_of, requantizing
 from clserve.graph.graph import Graph, Value, Values, constant, values_of
 from clserve.graph.head import WithHead
 from clserve.graph.model import Model, trace_model
+from clserve.graph.pixel_mask import WithPixelMask
 from clserve.graph.tracer import Tracer
 from clserve.ops import ConvBN, Deconv, Normalize, Op, Pad
 from clserve.ops.batches import Given, each
@@ -40,6 +41,8 @@ def _trace(tracer: Tracer, op: Op, x: Values) -> Values:
         return trace_model(op, tracer, x)
     assert isinstance(x, Value)
     match op:
+        case WithPixelMask():
+            return trace_model(op.op, tracer, op.trace_inputs(tracer, x))
         case ConvBN() if op.batch_stats or op.training_outputs:
             return _convolve_and_normalize(tracer, op, x)
         case Convolution():

@@ -6,11 +6,11 @@ from pydantic import InstanceOf, SerializeAsAny
 
 from clserve.ops import Op
 from clserve.ops.batches import may_split_rows
-from clserve.ops.interface import named_inputs, takes_dict, takes_doubles
+from clserve.ops.interface import named_inputs, returns_dict, takes_dict, takes_doubles
 
 
 class Wrapper(Op):
-    """Takes the batches that `op` takes, and has its label."""
+    """By default it takes and gives what `op` does, and has its label."""
 
     op: SerializeAsAny[InstanceOf[Op]]
 
@@ -39,4 +39,4 @@ class Wrapper(Op):
 
     @property
     def _returns_dict(self) -> bool:
-        return True
+        return returns_dict(self.op)

@@ -39,6 +39,10 @@ def takes_dict(op: Op) -> bool:
     return op._takes_dict
 
 
+def returns_dict(op: Op) -> bool:
+    return op._returns_dict
+
+
 def takes_doubles(op: Op) -> bool:
     """Whether float64 input must reach the device as it is, since an integer result depends on it."""
     return op._takes_doubles

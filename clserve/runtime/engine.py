@@ -15,13 +15,15 @@ import numpy as np
 from clserve.compiler.launch_list import LaunchList
 from clserve.errors import DeviceError
 from clserve.graph.target import Precision, Target, check_precision
+from clserve.graph.tiling.tiled import Tile, Tiled, with_size
 from clserve.ops import Op
 from clserve.ops.base import require_op
-from clserve.ops.batches import Batch, as_batch, check_layout, each
+from clserve.ops.batches import Batch, as_batch, check_batch, check_layout, each
 from clserve.ops.interface import named_inputs
-from clserve.ops.spec import Layout, Spec
+from clserve.ops.spec import Layout, Spec, as_nchw, from_nchw
 from clserve.runtime.build.programs import BuildError, Programs, ProgramSource
 from clserve.runtime.compute_queue import QueuedCalls
+from clserve.runtime.device.capacity import check_host_memory
 from clserve.runtime.device.discovery import opencl_device
 from clserve.runtime.device.first_use_check import fault_of
 from clserve.runtime.device.opencl import cl, open_context, refuse_forked_child
@@ -47,6 +49,7 @@ class PreparedCall(NamedTuple):
     sliced_plan: SlicedPlan
     compile_seconds: float
     programs: Counter[ProgramSource]
+    tiles: tuple[tuple[Tile, "PreparedCall"], ...] = ()  # for a `Tiled` op, which has no plan of its own
 
 
 class ExecutionResult(NamedTuple):
@@ -95,6 +98,8 @@ class Engine:
         op = require_op(op)
         arrays = as_batch(op, batch)
         check_layout(layout)
+        if isinstance(op, Tiled):
+            return self._prepare_tiles(op, each(arrays)[0], layout)
         sliced_plan = self._planner.cached(op, arrays, layout)  # a warm call does not wait for another's compiling
         if sliced_plan and sliced_plan.vendor_kernels <= self._checked_kernels:
             return PreparedCall(
@@ -104,6 +109,19 @@ class Engine:
             if self._planner.target.tensor_cores:
                 return self._prepare_with_fallback(op, arrays, layout)
             return self._plan(op, arrays, layout)
+
+    def _prepare_tiles(self, op: Tiled, images: np.ndarray, layout: Layout) -> PreparedCall:
+        results, x = check_batch(op, images, layout), Spec.of(images, layout)
+        check_host_memory(sum(y.size * y.dtype.itemsize for y in each(results)))
+        tiles, blank = op.tiles(x), np.zeros((), x.dtype)
+        calls = {
+            size: self.prepare(op.op, np.broadcast_to(blank, with_size(x, size).stored_shape(layout)), layout)
+            for size in {tile.size for tile in tiles}
+        }
+        seconds = sum(call.compile_seconds for call in calls.values())
+        programs = sum((call.programs for call in calls.values()), Counter[ProgramSource]())
+        parts = tuple((tile, calls[tile.size]) for tile in tiles)
+        return PreparedCall([images], layout, SlicedPlan((), results, []), seconds, programs, parts)
 
     def prepare_launches(self, launch_list: LaunchList, inputs: list[np.ndarray], result: Spec) -> PreparedCall:
         """For part of an op, such as one layer that is being tuned."""
@@ -115,7 +133,7 @@ class Engine:
         return PreparedCall(inputs, "NCHW", SlicedPlan(tuple(x.dtype for x in inputs), result, slices), 0.0, Counter())
 
     def execute(self, call: PreparedCall, on_start: Callable[[], None] | None = None) -> ExecutionResult:
-        """`on_start` is called each time that the batch, or a slice of it, gets the device to itself."""
+        """`on_start` is called each time that the batch, or a slice or tile of it, gets the device to itself."""
         specs = call.sliced_plan.results
         seconds = {"compile": call.compile_seconds, "upload": 0.0, "compute": 0.0, "download": 0.0}
         with self._translated_errors():
@@ -132,6 +150,12 @@ class Engine:
                     stream.download(buffers[-len(parts) :], parts)
                     seconds["download"] += time.perf_counter() - start
                 plan.check(reports)
+            for tile, part in call.tiles:
+                pixels = from_nchw(tile.read(as_nchw(call.inputs[0], call.layout)), call.layout)
+                outcome = self.execute(part._replace(inputs=[pixels], compile_seconds=0), on_start)
+                for y, whole in zip(each(outcome.result), results, strict=True):
+                    tile.write(as_nchw(y, call.layout), as_nchw(whole, call.layout))
+                seconds = {stage: total + outcome.seconds[stage] for stage, total in seconds.items()}
         result = dict(zip(specs, results, strict=True)) if isinstance(specs, dict) else results[0]
         return ExecutionResult(result, seconds, {source: call.programs[source] for source in get_args(ProgramSource)})
 

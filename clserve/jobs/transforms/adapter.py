@@ -8,12 +8,14 @@ import numpy as np
 
 from clserve.errors import InputError
 from clserve.graph.model import Model, model_inputs, model_outputs, with_row_axis
+from clserve.graph.pixel_mask import WithPixelMask, has_pixel_mask
+from clserve.graph.tiling.fitting import accepted_tile, make_tiled
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.batching import RowSchema
 from clserve.jobs.transforms.decoding import RowShape
 from clserve.jobs.transforms.heads import kept_outputs, named_outputs, with_head
 from clserve.ops import Normalize, Op, Pad, Sequential
-from clserve.ops.batches import Given, as_batch, describe
+from clserve.ops.batches import Given, as_batch, describe, each
 from clserve.ops.interface import infer, layers_of, takes_dict
 from clserve.ops.spec import Layout, Spec
 
@@ -33,14 +35,20 @@ class InputAdapter:
         self.layout: Layout = "NHWC" if images else spec.input_layout or spec.model_layout
         self.adapt = functools.lru_cache(_SCHEMAS_KEPT)(self._adapt)
         self._normalized = functools.cache(self._with_normalize)
+        self._tiled = functools.cache(make_tiled)
         first, last = layers_of(op)[0], layers_of(op)[-1]
         self._output_name = model_outputs(last)[0] if isinstance(last, Model) else "output"
         self._inputs = model_inputs(first) if isinstance(first, Model) else []
         self._model_layout = first.layout if isinstance(first, Model) else "NCHW"
+        self._fed = op  # with any input that the job supplies itself
+        if images and isinstance(op, Model) and has_pixel_mask(op):
+            self._fed, self._inputs = WithPixelMask(op=op), self._inputs[:1]
         if parameters := [each.name for each in self._inputs if each.is_parameter or each.sizes == ()]:
             raise InputError(f"the model's inputs {parameters} have no rows. Export it with them as constants")
-        if takes_dict(op) and (spec.mean or spec.std):
+        if takes_dict(self._fed) and (spec.mean or spec.std):
             raise InputError("--mean and --std are for a model with one input")
+        if takes_dict(self._fed) and spec.tile:
+            raise InputError("--tile is for a model with one input")
         if isinstance(last, Model):
             named_outputs(spec, model_outputs(last))
 
@@ -58,6 +66,12 @@ class InputAdapter:
             each.name: each.sizes and (tuple(each.sizes[n] for n in order) if len(each.sizes) == 4 else each.sizes[1:])
             for each in self._inputs
         }
+
+    @property
+    def _fixed_size(self) -> tuple[int | None, ...]:
+        """The height and width that the model declares."""
+        shape = next(iter(self.row_shapes.values())) or ()
+        return (None, None) if len(shape) != 3 else shape[:2] if self.layout == "NHWC" else shape[1:]
 
     def with_row_axis(self, outputs: list[str]) -> "InputAdapter":
         """For a model that runs one row at a time, and gives these outputs without a batch axis."""
@@ -77,6 +91,9 @@ class InputAdapter:
         if all(outputs[name].shape[:1] == (rows,) for name in kept):
             op = with_head(self._spec, op, kept, has_others=len(kept) < len(outputs))
             outputs = self._outputs(op, given)
+        if self._spec.tile and isinstance(given, Spec):
+            op = self._tiled(op, given, self._spec.tile, self._spec.overlap)
+            outputs = self._outputs(op, Spec.of(each(batch)[0], self.layout))
         outputs = {name: outputs[name] for name in kept if name in outputs} or outputs  # pooling renames its one
         result_bytes = sum(y.size * y.dtype.itemsize for y in outputs.values())
         return AdaptedOp(op, outputs, sum(array.nbytes for array in batch.values()), result_bytes)
@@ -92,7 +109,7 @@ class InputAdapter:
             given = " and ".join(f"{dtype} of shape {shape}" for _, shape, dtype in schema)
             given = f"an image of {schema[0][1][0]}x{schema[0][1][1]}" if self._images else f"a row of {given}"
             # Drops the mention of the added `Normalize`, and the advice that is meant for Python callers.
-            cause = str(error).split(f"({self.op.label}), ", last is not self.op)[-1].split(". Put ops.Norm")[0]
+            cause = str(error).split(f"({self.op.label}), ", last is not self._fed)[-1].split(". Put ops.Norm")[0]
             raise InputError(f"{self.op.label} cannot take {given}: {cause}.{self._advice(schema)}") from None
 
     def _candidates(self, dtype: np.dtype) -> list[Op]:
@@ -101,14 +118,17 @@ class InputAdapter:
             if dtype != np.uint8 and dtype.kind != "f":
                 raise InputError(f"--mean and --std are for uint8 or for floats from 0 to 1, got {dtype}")
             return [self._normalized(1 / 255 if dtype == np.uint8 else 1)]
-        return [self.op, self._normalized(1 / 255)] if self._images else [self.op]
+        return [self._fed, self._normalized(1 / 255)] if self._images else [self._fed]
 
     def _with_normalize(self, scale: float) -> Op:
         normalize = Normalize(mean=self._spec.mean or (0,), std=self._spec.std or (1,), scale=scale)
-        return Sequential(normalize, self.op, name=self.op.label)
+        return Sequential(normalize, self._fed, name=self.op.label)
 
     def _checked(self, op: Op, batch: dict[str | None, np.ndarray]) -> Given:
+        """What the op is given of this batch, which may be one tile."""
         given = describe(op, as_batch(op, batch.get(None, batch)), self.layout)
+        if self._spec.tile and isinstance(given, Spec):
+            return accepted_tile(op, given, self._spec.tile, self._fixed_size)
         infer(op, given)
         return given
 
@@ -128,7 +148,8 @@ class InputAdapter:
             return f" The model may need --model-layout {'NHWC' if self._model_layout == 'NCHW' else 'NCHW'}"
         if wanted[1] in (1, 3, 4) and wanted[2] not in (1, 3, 4):
             return " The model may need --model-layout NHWC"
-        return f" Give --resize {wanted[0]}x{wanted[1]}, or --crop" if wanted[0] and wanted[1] else ""
+        is_fixed = wanted[0] and wanted[1] and not self._spec.tile
+        return f" Give --resize {wanted[0]}x{wanted[1]}, or --crop" if is_fixed else ""
 
     def _layout_advice(self, shape: tuple[int, ...]) -> str:
         looks_nhwc = len(shape) == 3 and shape[-1] in (1, 3, 4) and self.layout == "NCHW"

@@ -10,6 +10,7 @@ from clserve.ops.spec import Spec
 from clserve.specs.problems import suggestion
 
 _TOKEN_OUTPUTS = "last_hidden_state", "token_embeddings"
+_DETR_OUTPUTS = "logits", "pred_boxes"
 
 
 def named_outputs(spec: JobSpec, available: Collection[str]) -> tuple[str, ...]:
@@ -26,6 +27,8 @@ def kept_outputs(spec: JobSpec, outputs: dict[str, Spec]) -> tuple[str, ...]:
     if spec.pooling and not names:
         names = tuple(name for name in _TOKEN_OUTPUTS if name in outputs)[:1]
         names = names or tuple(name for name, y in outputs.items() if len(y.shape) == 3)
+    if spec.detect == "detr" and not names and outputs.keys() >= set(_DETR_OUTPUTS):
+        names = _DETR_OUTPUTS
     names = names or tuple(outputs)
     if spec.pooling and len(names) > 1:
         raise InputError(f"--pooling takes the output that has the tokens. Choose it from {list(names)} with --outputs")
@@ -33,7 +36,8 @@ def kept_outputs(spec: JobSpec, outputs: dict[str, Spec]) -> tuple[str, ...]:
 
 
 def with_head(spec: JobSpec, op: Op, kept: tuple[str, ...], has_others: bool) -> Op:
-    if not (has_others or spec.pooling or spec.softmax or spec.normalize or spec.argmax):
+    image_range = spec.image_range if spec.tile and spec.images else None  # floats would take four times the memory
+    if not (has_others or image_range or spec.pooling or spec.softmax or spec.normalize or spec.argmax):
         return op
     logits = tuple(name for name in kept if "logits" in name.lower()) or kept
     return WithHead(
@@ -43,5 +47,6 @@ def with_head(spec: JobSpec, op: Op, kept: tuple[str, ...], has_others: bool) ->
         softmax=logits if spec.softmax else (),
         normalize=spec.normalize,
         argmax=spec.argmax,
+        image_range=image_range,
         layout=spec.model_layout,
     )

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from clserve.errors import InputError
+from clserve.ops.spec import Spec
 
 _FOLDER = "_images"
 _CHANNELS = {"png": (1, 3, 4), "jpg": (1, 3)}
@@ -21,9 +22,15 @@ class ImageEncoder(NamedTuple):
     black: float
     white: float
     channels_last: bool  # in the model's results
+    palette: bool = False  # the results are class numbers
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        """`shape` is N, C, H, W, or N, H, W."""
+    def check(self, name: str, output: Spec) -> None:
+        """Its shape is N, C, H, W, or N, H, W."""
+        shape, dtype = output
+        if self.palette and dtype != np.uint8:
+            raise InputError(f"{name!r} has more than the 256 classes that a palette PNG holds. Leave out --images")
+        if self.palette and len(shape) != 3:
+            raise InputError(f"--argmax with --images needs scores for each pixel, but {name!r} gives {shape[1:]}")
         allowed = _CHANNELS[self.suffix]
         if not (len(shape) == 3 or (len(shape) == 4 and shape[1] in allowed)) or 0 in shape:
             raise InputError(
@@ -44,7 +51,10 @@ class ImageEncoder(NamedTuple):
             row = row[..., 0] if row.shape[-1] == 1 else row
         file = io.BytesIO()
         options = {"compress_level": 1} if self.suffix == "png" else {"quality": _JPEG_QUALITY, "subsampling": 0}
-        Image.fromarray(self._pixels(row)).save(file, "PNG" if self.suffix == "png" else "JPEG", **options)
+        image = Image.fromarray(self._pixels(row))
+        if self.palette:
+            image.putpalette(_palette())
+        image.save(file, "PNG" if self.suffix == "png" else "JPEG", **options)
         return file.getbuffer()
 
     def _pixels(self, row: np.ndarray) -> np.ndarray:
@@ -52,6 +62,12 @@ class ImageEncoder(NamedTuple):
             return np.asarray(row if row.dtype == np.uint8 else row.astype(np.int64).clip(0, 255).astype(np.uint8))
         scaled = (row.astype(np.float32) - self.black) * np.float32(255 / (self.white - self.black))
         return np.asarray(np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8))
+
+
+def _palette() -> bytes:
+    """PASCAL VOC's: a class's bits are dealt to red, green and blue in turn, from the top bit down."""
+    bits = np.arange(256)[:, None, None] >> np.arange(9).reshape(3, 3) & 1
+    return bytes((bits * np.array([[128], [64], [32]])).sum(1).astype(np.uint8))
 
 
 def _escaped(name: str) -> str:

@@ -1,0 +1,1 @@
+"""Running an image-to-image op on tiles of a large image."""
