@@ -14,7 +14,11 @@ class SpecError(Error, ValueError):
 
 
 class UnsupportedModel(Error):
-    """An ONNX model with nodes that clserve cannot run. It names them all."""
+    """An ONNX model with nodes that clserve cannot run. It names them all, and `operators` counts them by kind."""
+
+    def __init__(self, message: str = "", operators: dict[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.operators = operators or {}
 
 
 class WriteError(Error, OSError):

@@ -10,6 +10,13 @@ from clserve.graph.tracer import Tracer
 from clserve.ops.spec import Spec, float_result, is_float
 
 
+class TensorInfo(NamedTuple):
+    """An input or output, as a model declares it."""
+
+    dtype: np.dtype | None  # None if it is not a tensor of numbers
+    shape: tuple[int | str | None, ...] | None  # a free axis is its name, or None. So is the shape of an unknown rank
+
+
 class InputSpec(NamedTuple):
     name: str
     dtype: np.dtype

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, PlainValidator, PrivateAttr, model_validator
@@ -12,12 +13,15 @@ from clserve.errors import InputError
 from clserve.graph.batching.rebatching import rebatch
 from clserve.graph.batching.row_independence import keeps_rows_apart
 from clserve.graph.graph import Graph, Value, Values, identity, values_of
-from clserve.graph.input_spec import InputSpec
+from clserve.graph.input_spec import InputSpec, TensorInfo
 from clserve.graph.tracer import Tracer
 from clserve.ops import Op
 from clserve.ops.batches import Batch, Given, Specs, each
 from clserve.ops.fields import read_only
 from clserve.ops.spec import FLOAT64, Layout, Spec, as_nchw, from_nchw
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _SHAPES_KEPT = 256
 # Sizes for the free axes, to check that rows are independent. The first that the model takes is used: images must
@@ -53,6 +57,16 @@ class Model(Op):
 
     def __repr_args__(self) -> Any:
         return [("name", self.name), ("inputs", self._specs), ("outputs", self._network.outputs)]
+
+    @property
+    def inputs(self) -> dict[str, TensorInfo]:
+        """The dtype and shape of each input, by name. A free axis is its name, or None."""
+        return dict(self._network.signature[0])
+
+    @property
+    def outputs(self) -> dict[str, TensorInfo]:
+        """As `inputs`."""
+        return dict(self._network.signature[1])
 
     @property
     def _specs(self) -> list[InputSpec]:
@@ -159,6 +173,13 @@ class Model(Op):
             (results,) = evaluate_model(self.structure, self.weights, [arrays])
         results = [as_nchw(result, self.layout) for result in results]
         return dict(zip(self._network.outputs, results, strict=True)) if self._returns_dict else results[0]
+
+
+def model_from_onnx(source: "Path | bytes | ModelProto", layout: Layout = "NCHW", name: str | None = None) -> Model:
+    from clserve.graph.onnx.loader import read_onnx
+
+    with read_onnx(source) as (structure, weights):
+        return Model(name=name, structure=structure, weights=weights, layout=layout)
 
 
 def trace_model(model: Model, tracer: Tracer, inputs: Values) -> Values:

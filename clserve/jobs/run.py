@@ -17,6 +17,7 @@ from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.manifest import read_manifest
 from clserve.jobs.output.parts import PartWriter
 from clserve.jobs.planning.changes import ChangeDetector
+from clserve.jobs.planning.defaults import with_defaults
 from clserve.jobs.planning.model import load_model
 from clserve.jobs.planning.plan import JobPlan, make_plan
 from clserve.jobs.planning.resuming import resume
@@ -46,11 +47,12 @@ def run_job(spec: JobSpec, *, progress: bool = False) -> JobSummary:
         raise InputError(f"expected a JobSpec, got {type(spec).__name__}. For a file, use JobSpec.from_file(path)")
     folder = locate(spec.output)
     try:
-        retry(f"read {folder}", partial(read_manifest, folder))  # first, since listing the inputs can take minutes
+        earlier = retry(f"read {folder}", partial(read_manifest, folder))  # first, since listing can take minutes
     except OSError as error:
         raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
-    model = retry("read the model", partial(load_model, spec.model, spec.model_layout))
-    source = retry("read the input", partial(open_source, spec, list(named_inputs(model.op))))
+    model = retry("read the model", partial(load_model, spec.model, spec.model_layout, earlier))
+    source = retry("read the input", partial(open_source, with_defaults(spec, model), list(named_inputs(model.op))))
+    spec = with_defaults(spec, model, source.holds)
     plan = retry("read the input", partial(make_plan, spec, model, source))
     try:
         with contextlib.ExitStack() as stack:

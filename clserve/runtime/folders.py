@@ -1,4 +1,4 @@
-"""Where clserve keeps files: the persistent cache, and a scratch folder for each process."""
+"""Where clserve keeps files: compiled programs, and a scratch folder for each process."""
 
 import atexit
 import contextlib
@@ -10,19 +10,14 @@ import time
 from pathlib import Path
 
 from filelock import lock_descriptor
-from platformdirs import user_cache_path
 
+from clserve.cache import cache_folder
 from clserve.errors import DeviceError
 
 _SCRATCH_PREFIX = "clserve-build-"
 _SCRATCH_BYTES = 32 << 20
 _ONE_BUILD_BYTES = 8 << 20
 _ORPHAN_SECONDS = 60
-
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("CLSERVE_CACHE_DIR")
-    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("clserve")
 
 
 def programs_folder() -> Path:

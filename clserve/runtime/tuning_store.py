@@ -4,11 +4,11 @@ import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from clserve.cache import cache_folder
 from clserve.errors import WriteError
 from clserve.locking import locked
 from clserve.runtime.build.disk_cache import DiskCache
 from clserve.runtime.device.opencl import cl, compiler_identity
-from clserve.runtime.folders import cache_folder
 
 
 def _folder() -> Path:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import Any
 
 from clserve.errors import InputError, SpecError
 from clserve.ops.base import Op, require_op
@@ -12,29 +12,40 @@ from clserve.specs.reader import read_spec
 from clserve.specs.storage import save_spec
 from clserve.specs.syntax import SPEC_SUFFIXES
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
 
+def load(source: Any, layout: Layout = "NCHW", example: Any = None) -> Op:
+    """A model or a layer spec, as an op. See docs/models.md.
 
-def load(source: "str | os.PathLike[str] | ModelProto", layout: Layout = "NCHW") -> Op:
-    """An ONNX model, from a file or a `ModelProto`, or a `.json`, `.yaml` or `.yml` spec, as an op.
+    `source` is an ONNX file, its bytes or its `ModelProto`; `"hf://OWNER/NAME[@REVISION][/PATH.onnx]"`, or a folder
+    that holds such a repository; a `torch.onnx.ONNXProgram`; a `torch.nn.Module`, with a batch that it takes as
+    `example`; or a `.json`, `.yaml` or `.yml` spec.
 
     `layout` is a model's own. Layers have none, so it does not change what a spec means.
     """
+    from clserve.graph.model import model_from_onnx
+    from clserve.models.loading import find_model, open_repository
+    from clserve.models.pytorch import is_module, is_program, load_from_pytorch
+
     check_layout(layout)
-    given = cast("ModelProto", source) if type(source).__name__ == "ModelProto" else _as_path(source)
-    if isinstance(given, Path):
-        if given.suffix.lower() in SPEC_SUFFIXES:
-            return read_spec(given)
-        if given.suffix.lower() in (".safetensors", ".npz"):
-            raise SpecError(f"{given}: this holds weights, but no layers. Load a .json or .yaml spec that names it")
-
-    from clserve.graph.model import Model
-    from clserve.graph.onnx.loader import read_onnx
-
-    name = given.stem if isinstance(given, Path) and given.stem else None
-    with read_onnx(given) as (structure, weights):
-        return Model(name=name, structure=structure, weights=weights, layout=layout)
+    if example is not None and not is_module(source):
+        raise InputError(f"`example` is for a torch.nn.Module, got {type(source).__name__}")
+    if is_module(source) or is_program(source):
+        return load_from_pytorch(source, layout, example)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return model_from_onnx(bytes(source), layout)
+    if type(source).__name__ == "ModelProto":
+        return model_from_onnx(source, layout)
+    if repository := open_repository(source):
+        return find_model(repository).load(layout)[0]
+    path = _as_path(source)
+    if path.suffix.lower() in SPEC_SUFFIXES:
+        return read_spec(path)
+    if path.suffix.lower() in (".safetensors", ".npz"):
+        raise SpecError(
+            f"{path}: this holds weights, but no layers. Load a .json or .yaml spec that names it, "
+            "or the folder of its repository"
+        )
+    return model_from_onnx(path, layout, path.stem or None)
 
 
 def save(op: Op, path: str | os.PathLike[str]) -> None:

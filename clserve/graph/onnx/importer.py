@@ -10,11 +10,11 @@ from clserve.graph.graph import Value, constant
 from clserve.graph.input_spec import InputSpec
 from clserve.graph.onnx import constants, doubles, folding
 from clserve.graph.onnx.branches import deciding_comparisons, flatten
-from clserve.graph.onnx.dtypes import dtype_of
 from clserve.graph.onnx.node import FIRST_OPSET, OnnxNode, known, standard_opset, version_of
 from clserve.graph.onnx.operators import OPERATORS
 from clserve.graph.onnx.operators.arithmetic import TRAINING_DROPOUT, is_training
 from clserve.graph.onnx.refusals import Refusals
+from clserve.graph.onnx.signature import signature, tensor_info
 from clserve.graph.onnx.validation import check_nodes
 from clserve.graph.tracer import Tracer
 from clserve.ops.limits import MAX_RANK
@@ -29,6 +29,7 @@ class Network:
         proto = ModelProto.FromString(structure)
         opset = standard_opset(proto.opset_import)
         self.outputs = list(dict.fromkeys(output.name for output in proto.graph.output))
+        self.signature = signature(proto.graph, weights)
         self._refusals = Refusals()
         weights = dict(weights)
         self._nodes = _needed(flatten(proto.graph, opset, weights), self.outputs)
@@ -172,14 +173,13 @@ class Network:
             self._refusals.add(f"{subject} depends on a batch's data", node, _DATA_DEPENDENT)
 
     def _input_spec(self, entry: ValueInfoProto, is_parameter: bool) -> InputSpec | None:
-        tensor = entry.type.tensor_type
-        if (dtype := dtype_of(tensor.elem_type)) is None:
+        dtype, shape = tensor_info(entry)
+        if dtype is None:
             self._refusals.add("an input is not a tensor of numbers", repr(entry.name))
             return None
-        # Exporters mark a free axis with a name, with nothing, or with -1.
-        sizes = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
+        sizes = shape and tuple(size if isinstance(size, int) else None for size in shape)
         computed = FLOAT32 if dtype == FLOAT64 and entry.name not in self._exact else dtype
-        return InputSpec(entry.name, dtype, sizes if tensor.HasField("shape") else None, computed, is_parameter)
+        return InputSpec(entry.name, dtype, sizes, computed, is_parameter)
 
 
 def _is_skipped(node: OnnxNode, values: dict[str, Value]) -> bool:

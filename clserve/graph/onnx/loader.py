@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import io
 import math
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,6 +20,8 @@ from clserve.errors import InputError, SpecError, UnsupportedModel
 from clserve.graph.onnx.functions import every_node, inline_functions
 from clserve.graph.onnx.validation import check_text
 
+_EXTERNAL_DATA_KEY = b"\x0a\x08location"  # as protobuf encodes the key that names a tensor's external file
+
 _LFS = b"version https://git-lfs"
 _LFS_ADVICE = "is a Git LFS pointer, not the file that it stands for. Run `git lfs pull`"
 _MOST_SPARSE_ELEMENTS = 2**31  # as for any tensor on a device
@@ -25,9 +29,10 @@ _TORCH_ADVICE = "is a PyTorch checkpoint, not an ONNX model. Export the model wi
 
 
 @contextlib.contextmanager
-def read_onnx(source: Path | ModelProto) -> Iterator[tuple[bytes, dict[str, np.ndarray]]]:
+def read_onnx(source: Path | bytes | ModelProto) -> Iterator[tuple[bytes, dict[str, np.ndarray]]]:
     """Gives the model without its weights, and the weights. An error that the block raises then names the file."""
-    path, proto = (source, _parse(source)) if isinstance(source, Path) else (None, copy.deepcopy(source))
+    path = source if isinstance(source, Path) else None
+    proto = _parse(source) if isinstance(source, Path | bytes) else copy.deepcopy(source)
     try:
         yield _take_apart(proto, path)
     except ValidationError as error:
@@ -35,7 +40,7 @@ def read_onnx(source: Path | ModelProto) -> Iterator[tuple[bytes, dict[str, np.n
     except InputError as error:
         raise SpecError(f"{path or 'the model'}: {error}") from error.__cause__
     except UnsupportedModel as error:
-        raise UnsupportedModel(f"{path}: {error}" if path else str(error)) from None
+        raise UnsupportedModel(f"{path}: {error}" if path else str(error), error.operators) from None
 
 
 def as_proto(structure: bytes, weights: tuple[tuple[str, np.ndarray], ...]) -> ModelProto:
@@ -45,12 +50,32 @@ def as_proto(structure: bytes, weights: tuple[tuple[str, np.ndarray], ...]) -> M
     return proto
 
 
-def _parse(path: Path) -> ModelProto:
+def external_files(content: bytes) -> set[str]:
+    """The files that hold a model's weights, as paths from its folder."""
+    if _EXTERNAL_DATA_KEY in content:  # so that a model that holds its own weights is parsed only once
+        with contextlib.suppress(DecodeError):  # loading it says what is wrong
+            model = ModelProto.FromString(content)
+            tensors = (tensor for body in (model.graph, *model.functions) for tensor in _tensors_in(body))
+            return {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return set()
+
+
+def _tensors_in(body: Any) -> Iterator[Any]:
+    """The tensors of an ONNX graph or function, and of its subgraphs."""
+    yield from getattr(body, "initializer", ())
+    for attribute in (attribute for node in body.node for attribute in node.attribute):
+        yield attribute.t
+        for graph in (attribute.g, *attribute.graphs):
+            yield from _tensors_in(graph)
+
+
+def _parse(source: Path | bytes) -> ModelProto:
+    path = source if isinstance(source, Path) else "the model"
     try:
-        data = path.read_bytes()
+        data = source.read_bytes() if isinstance(source, Path) else source
     except OSError as error:
         raise SpecError(f"{path}: cannot be read: {error.strerror}") from error
-    if mistake := _other_kind_of_file(path, data):
+    if mistake := _other_kind_of_file(data):
         raise SpecError(f"{path}: it {mistake}")
     try:
         proto: ModelProto = ModelProto.FromString(data)
@@ -64,14 +89,14 @@ def _parse(path: Path) -> ModelProto:
     return proto
 
 
-def _other_kind_of_file(path: Path, data: bytes) -> str | None:
+def _other_kind_of_file(data: bytes) -> str | None:
     if not data:
         return "is empty. Copy or download it again"
     if data.startswith(_LFS):
         return _LFS_ADVICE
     if data[:1] == b"\x80" or (data[:2] == b"PK" and b"data.pkl" in data[:4096] + data[-65536:]):
         return _TORCH_ADVICE
-    if data[:2] == b"\x1f\x8b" or (data[:2] == b"PK" and zipfile.is_zipfile(path)):
+    if data[:2] == b"\x1f\x8b" or (data[:2] == b"PK" and zipfile.is_zipfile(io.BytesIO(data))):
         return "is an archive, not an ONNX model. Unpack it first"
     if data[8:10] == b'{"':
         return "holds only weights (safetensors), not an ONNX model. Export the model, or name them in a layer spec"
@@ -149,7 +174,10 @@ def _external_bytes(tensor: TensorProto, path: Path | None) -> bytes:
         raise SpecError(f"the model's weights are in the external file {info.location!r}. Load it by its path")
     file, where = path.parent / info.location, f"{path} keeps weights in the external file {info.location!r}, which"
     # A hub's cache links the model and its data into one folder of blobs, so the model's real folder counts too.
-    homes = path.parent.resolve(), path.resolve().parent
+    homes = [path.parent.resolve(), path.resolve().parent]
+    # Newer clients link some blobs on into a store that all repositories share.
+    for snapshots in (folder for folder in homes[0].parents if folder.name == "snapshots"):
+        homes += [folder / "blobs" for folder in snapshots.parents[:2]]
     if Path(info.location).is_absolute() or not any(file.resolve().is_relative_to(home) for home in homes):
         raise SpecError(f"{where} is outside the model's folder. Save the model again with its data beside it")
     if not file.is_file():

@@ -1,6 +1,6 @@
 """The error for a model that cannot run: each cause once, with how many nodes have it and what to do."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from clserve.errors import UnsupportedModel
 from clserve.graph.onnx.node import OnnxNode
@@ -56,8 +56,10 @@ class Refusals:
                 f"\n- {cause}: {_listed(places)}{advice and f'. {advice}'}"
                 for (cause, advice), places in self._places.items()
             )
+            nodes = dict.fromkeys(place for places in self._places.values() for place in places)
             raise UnsupportedModel(
-                f"clserve cannot run this model. docs/onnx.md lists what it can run.{''.join(lines)}"
+                f"clserve cannot run this model. docs/onnx.md lists what it can run.{''.join(lines)}",
+                dict(Counter(node.kind for node in nodes if isinstance(node, OnnxNode))),
             )
 
 

@@ -25,13 +25,15 @@ class Manifest(BaseModel):
     input: str
     settings: dict[str, Any]  # what the results depend on, besides the inputs. Defaults are left out.
     columns: OutputSchema
+    repository: str | None = None  # the model's name on the hub, if it has one
+    commit: str | None = None
 
     @property
     def job(self) -> str:
         return hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()
 
     def encode(self) -> bytes:
-        return f"{json.dumps(self.model_dump(), indent=2)}\n".encode()
+        return f"{json.dumps(self.model_dump(exclude_none=True), indent=2)}\n".encode()
 
     def differences(self, later: "Manifest") -> list[str]:
         def describe(name: str, before: object, now: object) -> str:

@@ -1,4 +1,4 @@
-"""Loads a job's model and class names, from this machine or S3."""
+"""Loads a job's model and class names, from this machine, S3 or the hub."""
 
 import contextlib
 import hashlib
@@ -6,12 +6,14 @@ import json
 import posixpath
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from clserve.errors import InputError, SpecError
+from clserve.jobs.output.manifest import Manifest
 from clserve.jobs.storage import LocalPath, StoragePath, locate, reason
+from clserve.models.loading import find_model, open_repository
 from clserve.ops import Op
 from clserve.ops.spec import Layout
 from clserve.specs.files import load
@@ -19,30 +21,43 @@ from clserve.specs.problems import at
 from clserve.specs.reader import read_document
 from clserve.specs.syntax import SPEC_SUFFIXES, parse
 
-_EXTERNAL_DATA_KEY = b"\x0a\x08location"  # as protobuf encodes the key that names a tensor's external file
-
 
 class LoadedModel(NamedTuple):
     op: Op
     digest: str  # of its files, since an op's fingerprint may change between releases
+    defaults: Mapping[str, Any] = {}  # a repository's, for the fields of `JobSpec`
+    repository: str | None = None  # its name, if it is on the hub
+    commit: str | None = None
 
 
-def load_model(model: str | Op, layout: Layout) -> LoadedModel:
+def load_model(model: str | Op, layout: Layout, earlier: Manifest | None = None) -> LoadedModel:
+    """A model on the hub stays at the commit that an `earlier` run found for the same name."""
     if isinstance(model, Op):
         return LoadedModel(model, model.fingerprint)
+    if repository := open_repository(model, earlier.commit if earlier and earlier.repository == model else None):
+        found = find_model(repository)
+        op, defaults = found.load(layout)
+        digest = found.source_digest or _digest(found.file)
+        return LoadedModel(op, digest, defaults, model if repository.commit else None, repository.commit)
+    with local_file(model) as file:
+        return LoadedModel(load(file, layout), _digest(file))
+
+
+@contextlib.contextmanager
+def local_file(model: str) -> Iterator[Path]:
+    """The model's file, or a temporary copy of one in S3 with its weights beside it."""
     path = locate(model)
     if isinstance(path, LocalPath):
-        op, file = load(path.path, layout), Path(path.path)
-        return LoadedModel(op, _digest(file, *_scan(file)))
+        yield Path(path.path)
+        return
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, path.name)
         _download(path, file)
         try:
-            own_hash, weights = _scan(file)
-            for name in weights:
+            for name in _scan(file)[1]:
                 if not posixpath.isabs(name) and ".." not in name.split("/"):
                     _download(path.parent / posixpath.normpath(name), file.parent / name)
-            return LoadedModel(load(file, layout), _digest(file, own_hash, weights))
+            yield file
         except SpecError as error:
             raise SpecError(str(error).replace(folder, str(path.parent))) from error.__cause__
 
@@ -56,7 +71,8 @@ def _download(path: StoragePath, file: Path) -> None:
         raise SpecError(f"{path}: cannot be read: {reason(error)}") from error
 
 
-def _digest(file: Path, own_hash: bytes, weights: list[str]) -> str:
+def _digest(file: Path) -> str:
+    own_hash, weights = _scan(file)
     digest = hashlib.sha256(own_hash)
     for name in weights:
         beside = file.parent / name
@@ -68,28 +84,15 @@ def _digest(file: Path, own_hash: bytes, weights: list[str]) -> str:
 
 def _scan(file: Path) -> tuple[bytes, list[str]]:
     """The SHA-256 of an ONNX model or a layer spec, and the files that hold its weights, as paths from its folder."""
-    content, names = file.read_bytes(), set[str]()
+    content = file.read_bytes()
     if file.suffix.lower() in SPEC_SUFFIXES:
         with at(file):
             names = {name.replace("\\", "/") for name in _files_in_spec(read_document(file))}
-    elif _EXTERNAL_DATA_KEY in content:  # so that a model that holds its own weights is parsed only once
-        from google.protobuf.message import DecodeError
-        from onnx import ModelProto
+    else:
+        from clserve.graph.onnx.loader import external_files
 
-        with contextlib.suppress(DecodeError):  # loading it says what is wrong
-            model = ModelProto.FromString(content)
-            tensors = (tensor for body in (model.graph, *model.functions) for tensor in _tensors_in(body))
-            names = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+        names = external_files(content)
     return hashlib.sha256(content).digest(), sorted(names)
-
-
-def _tensors_in(body: Any) -> Iterator[Any]:
-    """The tensors of an ONNX graph or function, and of its subgraphs."""
-    yield from getattr(body, "initializer", ())
-    for attribute in (attribute for node in body.node for attribute in node.attribute):
-        yield attribute.t
-        for graph in (attribute.g, *attribute.graphs):
-            yield from _tensors_in(graph)
 
 
 def _files_in_spec(value: object) -> Iterator[str]:

@@ -89,7 +89,9 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     has_metadata = bool(keeps_sizes or encoding.kept or encoding.columns.token_axes)
     reader = BatchReader(preprocessing.function, batcher, source.probes(sample), keeps_sizes, has_metadata)
     settings = json.loads(json.dumps(settings))  # as they will be read back
-    manifest = Manifest(input=source.origin, settings=settings, columns=output_schema)
+    manifest = Manifest(
+        input=source.origin, settings=settings, columns=output_schema, repository=model.repository, commit=model.commit
+    )
     sizes = batch_size, batch_bytes, read_bytes
     return JobPlan(adapter, reader, encoding, *sizes, sample, manifest, may_use_gpu=spec.device != "cpu")
 

@@ -41,7 +41,7 @@ def resume(
                 f"{folder} holds the results of another job: {'; '.join(differences)}. "
                 "Name a new output folder, or remove this one"
             )
-        manifest = found.model_copy(update={"input": wanted.input})
+        manifest = found.model_copy(update=wanted.model_dump(include={"input", "repository", "commit"}))
         if parts := _read_parts(files, found.job, lease):
             missing[_finished_inputs(parts, source, found.input, lease, changes)] = False
             if "postprocess" in found.settings:

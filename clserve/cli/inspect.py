@@ -1,0 +1,90 @@
+"""`clserve inspect`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from clserve.cli.output import JsonFlag, print_json, print_table
+
+if TYPE_CHECKING:
+    from clserve.graph.input_spec import TensorInfo
+
+_LABELS_SHOWN = 3
+
+
+def inspect(
+    model: Annotated[str, typer.Argument(help="An .onnx file, a layer spec, a folder or hf://OWNER/NAME.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a model's inputs, outputs and preprocessing, and whether clserve can run it."""
+    report = _report(model)
+    if as_json:
+        print_json(report)
+        return
+    rows = [
+        (kind, name, str(tensor["dtype"]), _shape_text(tensor["shape"]))
+        for kind in ("input", "output")
+        for name, tensor in report[f"{kind}s"].items()
+    ]
+    if rows:
+        print_table(("", "Name", "Type", "Shape"), rows, text_columns=4)
+        typer.echo()
+    typer.echo(f"Parameters: {report['parameters']:,}")
+    if report["commit"]:
+        typer.echo(f"Commit: {report['commit']}")
+    if report["preprocessing"] or report["refused"]:
+        typer.echo("A job's defaults:")
+    for name, value in report["preprocessing"].items():
+        typer.echo(f"  --{name.replace('_', '-')} {_value_text(name, value)}".rstrip())
+    for name, reason in report["refused"].items():
+        typer.echo(f"  --{name.replace('_', '-')} cannot be reproduced: {reason}")
+    typer.echo(report["problem"] or "clserve supports all of its operators.")
+
+
+def _report(model: str) -> dict[str, Any]:
+    from clserve.jobs.planning.model import local_file
+    from clserve.models.defaults import Refusal
+    from clserve.models.inspection import inspect_layers, inspect_onnx
+    from clserve.models.loading import find_model, open_repository
+    from clserve.specs.files import load
+    from clserve.specs.syntax import SPEC_SUFFIXES
+
+    defaults = {}
+    if repository := open_repository(model):
+        source = find_model(repository)
+        found = inspect_onnx(source.file)
+        defaults = source.defaults(list(found.inputs), list(found.outputs))
+    else:
+        with local_file(model) as file:
+            found = inspect_layers(load(file)) if file.suffix.lower() in SPEC_SUFFIXES else inspect_onnx(file)
+    return {
+        "inputs": _described(found.inputs),
+        "outputs": _described(found.outputs),
+        "parameters": found.parameters,
+        "commit": repository and repository.commit,
+        "preprocessing": {name: value for name, value in defaults.items() if not isinstance(value, Refusal)},
+        "refused": {name: value.reason for name, value in defaults.items() if isinstance(value, Refusal)},
+        "unsupported": found.unsupported,
+        "problem": found.problem,
+    }
+
+
+def _described(tensors: "dict[str, TensorInfo]") -> dict[str, Any]:
+    return {
+        name: {"dtype": None if dtype is None else str(dtype), "shape": shape}
+        for name, (dtype, shape) in tensors.items()
+    }
+
+
+def _shape_text(shape: tuple[object, ...] | None) -> str:
+    return "any" if shape is None else f"({', '.join('any' if size is None else str(size) for size in shape)})"
+
+
+def _value_text(name: str, value: Any) -> str:
+    if name == "labels":
+        return f"{len(value):,} names: {', '.join(map(repr, value[:_LABELS_SHOWN]))}" + ", ..." * (
+            len(value) > _LABELS_SHOWN
+        )
+    if isinstance(value, tuple):
+        return ("x" if name in ("resize", "crop") else ",").join(f"{number:.8g}" for number in value)
+    return "" if value is True else str(value)

@@ -1,0 +1,1 @@
+"""Exports PyTorch models to ONNX. Only `cache` can be imported without PyTorch."""

@@ -1,0 +1,71 @@
+"""From a repository's name or folder to an ONNX file on this machine."""
+
+import os
+import posixpath
+from pathlib import Path
+from typing import NamedTuple
+
+from clserve.errors import SpecError
+from clserve.graph.model import Model, model_from_onnx
+from clserve.models.defaults import Defaults, job_defaults
+from clserve.models.export.cache import cached_export, weight_files
+from clserve.models.hub import HubRepository, is_hub_name
+from clserve.models.repository import FolderRepository, Repository
+from clserve.ops.spec import Layout
+
+_OWN_FILES = "onnx/model.onnx", "model.onnx"
+_PICKLES = ".bin", ".pt", ".pth", ".ckpt"
+
+
+class RepositoryModel(NamedTuple):
+    repository: Repository
+    file: Path
+    source_digest: str | None = None  # of what it was exported from, since no two exports need be the same bytes
+    labels: tuple[str, ...] | None = None  # if its library has them, and its configuration does not
+
+    def load(self, layout: Layout) -> tuple[Model, Defaults]:
+        """Reading the defaults downloads the tokenizer and the rest, so that a job can later run offline."""
+        model = model_from_onnx(self.file, layout, self.repository.label)
+        return model, self.defaults(list(model.inputs), list(model.outputs))
+
+    def defaults(self, inputs: list[str], outputs: list[str]) -> Defaults:
+        return ({"labels": self.labels} if self.labels else {}) | job_defaults(self.repository, inputs, outputs)
+
+
+def open_repository(source: object, commit: str | None = None) -> Repository | None:
+    """None if `source` is neither a name on the hub nor a folder."""
+    if is_hub_name(source):
+        return HubRepository(str(source), commit)
+    if isinstance(source, str | os.PathLike) and os.path.isdir(folder := os.path.expanduser(source)):  # noqa: PTH111, PTH112
+        return FolderRepository(Path(folder))
+    return None
+
+
+def find_model(repository: Repository) -> RepositoryModel:
+    """Downloads the repository's own ONNX file, or else exports its weights, unless that was done before."""
+    if own := repository.chosen_file or next((name for name in _OWN_FILES if name in repository.files), None):
+        if own not in repository.files or not own.lower().endswith(".onnx"):
+            raise SpecError(f"{repository.name} has no ONNX file {own}.{_other_files(repository)}")
+        return RepositoryModel(repository, _with_external_data(repository, own))
+    if "config.json" not in repository.files or not weight_files(repository):
+        message = f"{repository.name} has no {', '.join(_OWN_FILES)}, or config.json with model.safetensors."
+        if any(name.endswith(_PICKLES) for name in repository.files):
+            message += " Pickled weights are never loaded: save them as safetensors, with `save_pretrained`."
+        raise SpecError(message + _other_files(repository))
+    return RepositoryModel(repository, *cached_export(repository))
+
+
+def _other_files(repository: Repository) -> str:
+    names = sorted(name for name in repository.files if name.lower().endswith(".onnx"))
+    return f" Name one of {', '.join(names[:10])}, as in {repository.name}/{names[0]}" if names else ""
+
+
+def _with_external_data(repository: Repository, name: str) -> Path:
+    from clserve.graph.onnx.loader import external_files
+
+    file = repository.path(name)
+    if isinstance(repository, HubRepository):
+        for location in external_files(file.read_bytes()):
+            if (data := posixpath.normpath(posixpath.join(posixpath.dirname(name), location))) in repository.files:
+                repository.path(data)
+    return file
