@@ -15,7 +15,7 @@ from clserve.jobs.execution.pipeline import Job, Pipeline
 from clserve.jobs.output.failures import FailureLog
 from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.manifest import read_manifest
-from clserve.jobs.output.parts import PartWriter
+from clserve.jobs.output.writer import PartWriter
 from clserve.jobs.planning.changes import ChangeDetector
 from clserve.jobs.planning.defaults import with_defaults
 from clserve.jobs.planning.model import load_model
@@ -52,7 +52,6 @@ def run_job(spec: JobSpec, *, progress: bool = False) -> JobSummary:
         raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
     model = retry("read the model", partial(load_model, spec.model, spec.model_layout, earlier))
     source = retry("read the input", partial(open_source, with_defaults(spec, model), list(named_inputs(model.op))))
-    spec = with_defaults(spec, model, source.holds)
     plan = retry("read the input", partial(make_plan, spec, model, source))
     try:
         with contextlib.ExitStack() as stack:
@@ -77,13 +76,13 @@ def _take_lease(folder: StoragePath) -> Lease:
 
 def _resume_job(spec: JobSpec, source: Source, plan: JobPlan, lease: Lease, progress: bool) -> Job:
     changes = ChangeDetector(source, lease, plan.reader.probes, spec.redo_changed, progress)
-    manifest, missing = resume(lease, plan.manifest, source, changes)
+    manifest, missing, schemas = resume(lease, plan.manifest, source, changes)
     failures = FailureLog(lease, source, missing, spec.max_failed)
     untried = np.setdiff1d(missing, failures.earlier, assume_unique=True)
-    writer = PartWriter(lease.output, manifest.job, plan.columns, plan.images)
+    writer = PartWriter(lease.output, manifest.job, plan.encoding)
     queue = InputQueue(untried, failures.earlier, batch_size=plan.batch_size)
     stats = JobStats(len(source), already_done=len(source) - len(missing))
-    return Job(source, plan, manifest.columns, writer, lease, failures, queue, stats)
+    return Job(source, plan, manifest.columns, schemas, writer, lease, failures, queue, stats)
 
 
 def _finish(spec: JobSpec, job: Job, progress: bool) -> None:

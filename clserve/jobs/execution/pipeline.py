@@ -94,7 +94,7 @@ class Pipeline:
         self._stopping = threading.Event()
         self._cores = os.cpu_count() or 1
         self._next_save = 0.0
-        self._on_gpu = job.plan.may_use_gpu and scheduler.has_gpus  # a guess, until there are workers
+        self._on_gpu = job.plan.spec.device != "cpu" and scheduler.has_gpus  # a guess, until there are workers
 
     def run(self, pool: Pool, show_progress: Callable[[], None]) -> None:
         self._pool = pool
@@ -214,7 +214,7 @@ class Pipeline:
     def _read(self, node: str, chunk: Chunk) -> None:
         plan, source = self._job.plan, self._job.source
         task = (chunk.prefetched or source).read_task(chunk.inputs)
-        ids = source.ids_of(chunk.inputs).to_pylist() if plan.reads_ids else None
+        ids = source.ids_of(chunk.inputs).to_pylist() if plan.reads_with_hook else None
         request = ReadRequest(task, plan.reader.batcher.max_batches(len(chunk.inputs)), ids, self._on_gpu)
         step = 1 + plan.reader.has_metadata
         future, refs = self._scheduler.submit_read(node, plan.reader, request, request.max_batches * step)

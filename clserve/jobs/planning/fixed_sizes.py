@@ -1,7 +1,7 @@
 """Finds the axes of a model's outputs whose sizes do not depend on its input."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from clserve.errors import InputError
 from clserve.jobs.transforms.adapter import InputAdapter
@@ -10,7 +10,7 @@ from clserve.jobs.transforms.columns import Sizes
 from clserve.ops.spec import Spec
 
 # Tried in turn. The first keeps a multiple of any usual stride, and is large enough to show in the result.
-_RESIZINGS = (lambda size: size + 256, lambda size: size * 2, lambda size: size // 2, lambda size: size + 1)
+_RESIZINGS: list[Callable[[int], int]] = [lambda n: n + 256, lambda n: n * 2, lambda n: n // 2, lambda n: n + 1]
 
 
 def fixed_sizes(adapter: InputAdapter, schema: RowSchema, rows: int, is_images: bool) -> dict[str, Sizes]:

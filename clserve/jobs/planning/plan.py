@@ -8,9 +8,10 @@ from typing import Any
 from clserve.errors import InputError
 from clserve.jobs.output.manifest import Manifest
 from clserve.jobs.output.writer import Encoding
+from clserve.jobs.planning.defaults import with_defaults
 from clserve.jobs.planning.encoding import plan_encoding
 from clserve.jobs.planning.model import LoadedModel
-from clserve.jobs.planning.preprocessing import plan_preprocessing
+from clserve.jobs.planning.preprocessing import load_preprocess, plan_preprocessing
 from clserve.jobs.planning.sampling import takes_one_row
 from clserve.jobs.sources.columns import IMAGE_SIZE
 from clserve.jobs.sources.source import Source
@@ -35,6 +36,7 @@ _SETTINGS |= {"crop_offset", "max_side", "letterbox", "softmax", "normalize", "p
 
 @dataclass(frozen=True)
 class JobPlan:
+    spec: JobSpec  # with its repository's defaults
     adapter: InputAdapter
     reader: BatchReader
     encoding: Encoding
@@ -43,15 +45,14 @@ class JobPlan:
     read_bytes: int  # at which reading stops early
     sample: int  # the index of an input that can be read
     manifest: Manifest
-    may_use_gpu: bool
 
     @property
     def reads_with_hook(self) -> bool:
-        return "preprocess" in self.manifest.settings
+        return self.spec.preprocess is not None
 
     @property
     def writes_with_hook(self) -> bool:
-        return "postprocess" in self.manifest.settings
+        return self.spec.postprocess is not None
 
     def adapt(self, expected: OutputSchema, schema: RowSchema, rows: int) -> AdaptedOp:
         """The op for such a batch. Raises `InputError` unless its results have the `expected` schema."""
@@ -62,9 +63,11 @@ class JobPlan:
 
 
 def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
+    hook, kind = load_preprocess(spec, model.op, source)
+    spec = with_defaults(spec, model, kind)
     measured = set(IMAGE_SIZE).intersection(spec.keep_columns or ()) - {each.name for each in source.kept_schema or ()}
     wants_sizes = bool(measured or spec.postprocess or spec.detect)
-    preprocessing = plan_preprocessing(spec, model.op, source, wants_sizes)
+    preprocessing = plan_preprocessing(spec, model.op, source, hook, kind, wants_sizes)
     adapter, sample, schema, rows, fixed_rows = preprocessing.sample
     adapted = adapter.adapt(schema, rows)
     encoding, described = plan_encoding(spec, source, preprocessing)
@@ -93,13 +96,13 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
         input=source.origin, settings=settings, columns=output_schema, repository=model.repository, commit=model.commit
     )
     sizes = batch_size, batch_bytes, read_bytes
-    return JobPlan(adapter, reader, encoding, *sizes, sample, manifest, may_use_gpu=spec.device != "cpu")
+    return JobPlan(spec, adapter, reader, encoding, *sizes, sample, manifest)
 
 
 def _output_schema(adapted: AdaptedOp, rows: int, encoding: Encoding) -> OutputSchema:
     output_schema, first = encoding.columns.schema(adapted.outputs, rows), encoding.columns.outputs[0]
     if encoding.images:
-        encoding.images.check(first, adapted.outputs[first].shape)
+        encoding.images.check(first, adapted.outputs[first])
     return output_schema
 
 

@@ -31,18 +31,31 @@ class Preprocessing(NamedTuple):
     settings: dict[str, Any]
 
 
-def plan_preprocessing(spec: JobSpec, op: Op, source: Source, wants_sizes: bool) -> Preprocessing:
-    hook, inputs, kind, text, settings = None, tuple(named_inputs(op)), str(source.holds), None, dict[str, Any]()
-    if spec.preprocess is not None:
-        from clserve.jobs.transforms.hooks.loading import load_hook  # imports Ray
+def load_preprocess(spec: JobSpec, op: Op, source: Source) -> tuple[Hook | None, str]:
+    """The job's hook, and the kind of input that it gives. Without one, that is what the source holds."""
+    if spec.preprocess is None:
+        return None, source.holds
+    from clserve.jobs.transforms.hooks.loading import load_hook  # imports Ray
 
-        hook = load_hook("--preprocess", spec.preprocess)
-        kind, settings = _kind_from(hook, source, inputs), {"preprocess": hook.digest}
+    hook, inputs = load_hook("--preprocess", spec.preprocess), tuple(named_inputs(op))
+
+    def attempt(row: dict[str, Any]) -> str:
+        hook_fields(value := hook(row), inputs)
+        return kind_of(value)
+
+    return hook, first_usable(source, attempt)[1]
+
+
+def plan_preprocessing(
+    spec: JobSpec, op: Op, source: Source, hook: Hook | None, kind: str, wants_sizes: bool
+) -> Preprocessing:
+    inputs, text = tuple(named_inputs(op)), None
+    settings: dict[str, Any] = {"preprocess": hook.digest} if hook else {}
     _check_fields(spec, kind)
     adapter = InputAdapter(spec, op, kind == "images")
     measures = wants_sizes and source.holds == "images" and kind != "images"
 
-    def after_hook(decoder: Preprocessor) -> Preprocessor:
+    def after_hook(decoder: Any) -> Preprocessor:
         return HookThenDecoder(hook, kind, decoder, inputs, spec.max_pixels if measures else None) if hook else decoder
 
     if kind == "images":
@@ -62,14 +75,6 @@ def plan_preprocessing(spec: JobSpec, op: Op, source: Source, wants_sizes: bool)
         sample = sample_input(spec, source, lambda _: [longest], adapter)._replace(input=index)
         text = replace(text, max_rows=sample.fixed_rows or spec.batch_size)
     return Preprocessing(kind, function, sample, one_shape, kind == "images" or measures, text, settings)
-
-
-def _kind_from(hook: Hook, source: Source, inputs: tuple[str, ...]) -> str:
-    def attempt(row: dict[str, Any]) -> str:
-        hook_fields(value := hook(row), inputs)
-        return kind_of(value)
-
-    return first_usable(source, attempt)[1]
 
 
 def _check_fields(spec: JobSpec, kind: str) -> None:

@@ -117,8 +117,9 @@ class ReadReport:
     def unhandled(self, inputs: int) -> np.ndarray:
         """Of the first `inputs` positions, those that are in no batch and did not fail."""
         left = np.ones(inputs, bool)
-        for positions in (list(self.failures), *(batch.positions for batch in self.batches)):
-            left[positions] = False
+        left[list(self.failures)] = False
+        for batch in self.batches:
+            left[batch.positions] = False
         return np.flatnonzero(left)
 
 

@@ -81,7 +81,7 @@ class ColumnEncoder(NamedTuple):
     def _cut(self, name: str, array: np.ndarray, lengths: np.ndarray | None) -> Iterator[np.ndarray]:
         has_tokens = [axis in self.token_axes.get(name, ()) for axis in self._axes(array.ndim)]
         for row, length in enumerate([None] * len(array) if lengths is None else lengths.tolist()):
-            yield array[row, ..., *(slice(length if is_cut else None) for is_cut in has_tokens)]
+            yield array[row, ...][..., *[slice(length if is_cut else None) for is_cut in has_tokens]]
 
     def _column(self, name: str, array: np.ndarray, lengths: np.ndarray | None) -> pa.Array:
         axes, sizes = self._axes(array.ndim), self.fixed_sizes.get(name)
