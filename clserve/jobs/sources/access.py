@@ -4,15 +4,22 @@ import contextlib
 import errno
 import functools
 import itertools
+import logging
+import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self, TypeVar
 
 from clserve.errors import InputError
+from clserve.jobs.sources.source import FileListing
 from clserve.jobs.storage import StoragePath, reason
 from clserve.jobs.storage.outages import Outage, is_storage_error, is_transient, map_with_retries
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
+_NOTICE_SECONDS = 5.0
 _LOCAL_STATS_PER_CALL = 4096  # on a disk, handing each to a thread would take longer than the stat itself
 
 
@@ -89,6 +96,33 @@ class TableFile(NamedTuple):
             raise FileNotFoundError(errno.ENOENT, message)
         if self.fingerprint is None or _fingerprint(self.path, stat_hash) != self.fingerprint:
             raise InputError(message)
+
+
+def scan_files(listing: FileListing, scan: Callable[[str, TableFile, threading.Event], T]) -> dict[str, T]:
+    """Scans each file of the listing, in the order of their names. The event is set if the scans are to stop early."""
+
+    def scan_one(name: str) -> T:
+        path = listing.folder / name
+        try:
+            return scan(name, TableFile.of(path, listing.stat_hashes[name]), stop)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    names, stop, notice_at = sorted(listing.stat_hashes), threading.Event(), time.monotonic() + _NOTICE_SECONDS
+    done = dict[str, T]()
+
+    def tick() -> None:
+        nonlocal notice_at
+        if time.monotonic() > notice_at:
+            notice_at = time.monotonic() + 3 * _NOTICE_SECONDS
+            logger.info("Listing the rows of the input: %d of %d files are done.", len(done), len(names))
+
+    try:
+        scans = map_with_retries("read the input", scan_one, names, listing.folder.threads, tick)
+        done.update(zip(names, scans, strict=True))
+    finally:
+        stop.set()
+    return done
 
 
 @functools.lru_cache(64)

@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import os
-import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,26 +13,35 @@ from clserve.errors import InputError
 from clserve.jobs.sources.access import stat_hashes_of
 from clserve.jobs.sources.columns import kept_columns
 from clserve.jobs.sources.files import IMAGES
+from clserve.jobs.sources.format_choice import Wanted, choose_format, suffix_of
 from clserve.jobs.sources.npy import NPY
-from clserve.jobs.sources.source import FileListing, InputFormat, Source
+from clserve.jobs.sources.shards.headers import COMPRESSED_ADVICE
+from clserve.jobs.sources.shards.source import SHARDS
+from clserve.jobs.sources.source import FileListing, Source
+from clserve.jobs.sources.tables.csv import CSV
+from clserve.jobs.sources.tables.json_lines import JSON_LINES
 from clserve.jobs.sources.tables.parquet import PARQUET
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.storage import MANIFEST, LocalPath, StoragePath, is_uri, locate, reason
 
 logger = logging.getLogger(__name__)
 
-FORMATS = (IMAGES, NPY, PARQUET)  # the first is assumed for a list of files with unknown extensions
+FORMATS = (IMAGES, NPY, SHARDS, CSV, JSON_LINES, PARQUET)  # the first is assumed for a list with unknown extensions
 
 _LIST_SUFFIXES = (".txt", ".lst", ".list")
+_COMPRESSED = re.compile(r"\.((tar|[ct]sv|jsonl|ndjson)\.(gz|bz2|xz|zst|lz4|zip)|tgz)$", re.IGNORECASE)
+_NO_OPTIONS = Wanted()
 _WILDCARD = re.compile(r"[*?[]")
 
 
 def open_source(spec: JobSpec, model_inputs: Sequence[str]) -> Source:
     try:
-        listing = list_files(spec.input)
+        listing = list_files(spec.input, Wanted.of(spec, model_inputs))
         name, has_columns = listing.format.name, listing.format.has_columns
         if not has_columns and (spec.input_column or spec.id_column):
-            raise InputError(f"--input-column and --id-column are for Parquet, but the input is {name} files")
+            raise InputError(
+                f"--input-column and --id-column are for Parquet, CSV and JSON Lines, but the input is {name} files"
+            )
         if not has_columns:
             kept_columns(spec.keep_columns, [], f"the input, which is {name} files,")
         if not has_columns and len(model_inputs) > 1 and not spec.preprocess:
@@ -46,46 +54,48 @@ def open_source(spec: JobSpec, model_inputs: Sequence[str]) -> Source:
     return source
 
 
-def list_files(given: str | tuple[str, ...]) -> FileListing:
+def list_files(given: str | tuple[str, ...], wanted: Wanted = _NO_OPTIONS) -> FileListing:
     if not isinstance(given, str):
         # The origin is the paths' common folder, so that resuming notices the same files under other ids.
         start = "".join(os.path.commonprefix(given).rpartition("/")[:2])  # noqa: RUF071  (cut at a slash)
-        return _from_list(given, f"a list of files in {start or 'the working folder'}", [locate(".")])
+        return _from_list(given, f"a list of files in {start or 'the working folder'}", [locate(".")], wanted)
     path = locate(given)
     match path.kind():
         case "folder":
-            return _from_folder(path, str(path), dict(path.walk(math.inf)))
-        case "file" if _suffix(path.name) in _LIST_SUFFIXES:
-            return _from_list(_lines(path), str(path), [path.parent, locate(".")])
-        case "file" if found := _commonest_format([path.name]):
+            return _from_folder(path, str(path), dict(path.walk(math.inf)), wanted)
+        case "file" if suffix_of(path.name) in _LIST_SUFFIXES:
+            return _from_list(_lines(path), str(path), [path.parent, locate(".")], wanted)
+        case "file" if found := choose_format(FORMATS, path.parent, [path.name], wanted):
             return FileListing(found, str(path.parent), path.parent, {path.name: path.stat_hash()}, path)
         case "file":
+            _refuse_compressed(path.parent, [path.name])
             expected = ", ".join(each.singular for each in FORMATS)
             raise InputError(f"the input {path} is not {expected} or a .txt list of files")
     folder, files = _glob(path)
-    return _from_folder(folder, str(path), files)
+    return _from_folder(folder, str(path), files, wanted)
 
 
-def _from_folder(folder: StoragePath, title: str, files: dict[str, int]) -> FileListing:
-    """Keeps the files of the commonest format. It skips jobs' outputs, unless `folder` itself is one."""
+def _from_folder(folder: StoragePath, title: str, files: dict[str, int], wanted: Wanted) -> FileListing:
+    """Keeps the files of one format. It skips jobs' outputs, unless `folder` itself is one."""
     outputs = tuple(name.removesuffix(MANIFEST) or "_" for name in files if _is_manifest(name))
     files = {name: stat for name, stat in files.items() if not name.startswith(outputs)} if outputs else files
-    chosen = _commonest_format(files)
+    chosen = choose_format(FORMATS, folder, files, wanted)
     suffixes = chosen.suffixes if chosen else ()
-    others = Counter(suffix or "without an extension" for suffix in map(_suffix, files) if suffix not in suffixes)
+    others = Counter(suffix or "without an extension" for suffix in map(suffix_of, files) if suffix not in suffixes)
     named = ", ".join(f"{count:,} {suffix!a}" for suffix, count in others.most_common(5)).replace("'", "")
     if chosen is None:
+        _refuse_compressed(folder, files)
         expected = " or ".join(", ".join(each.plural for each in FORMATS).rsplit(", ", 1))
         raise InputError(f"the input {title} has no {expected}" + f", only other files: {named}" * bool(others))
     if others:
         logger.warning("Leaving out the files in %s that are not %s files: %s.", title, chosen.name, named)
-        files = {name: stat for name, stat in files.items() if _suffix(name) in suffixes}
+        files = {name: stat for name, stat in files.items() if suffix_of(name) in suffixes}
     if chosen.has_columns:  # as for Arrow and Spark, `_temporary/` and the like are not part of a table
         files = {name: stat for name, stat in files.items() if "/_" not in f"/{name}"} or files
     return FileListing(chosen, str(folder), folder, files)
 
 
-def _from_list(entries: Sequence[str], title: str, folders: Sequence[StoragePath]) -> FileListing:
+def _from_list(entries: Sequence[str], title: str, folders: Sequence[StoragePath], wanted: Wanted) -> FileListing:
     """Each entry is an input, whatever its extension, and is its own id. `folders` are where it may start."""
     names = list(dict.fromkeys(entries))
     if not names:
@@ -104,13 +114,14 @@ def _from_list(entries: Sequence[str], title: str, folders: Sequence[StoragePath
         if (first := folder / names[0]).kind():  # raises if access is denied
             raise InputError(f"the input lists folders, such as {first}. Name one folder, or a quoted glob with **")
         raise InputError(f"the input lists no file that exists. The first would be {first}")
-    return FileListing(_commonest_format(names) or FORMATS[0], title, folder, files)
+    if (chosen := choose_format(FORMATS, folder, names, wanted)) is None:
+        _refuse_compressed(folder, names)
+    return FileListing(chosen or FORMATS[0], title, folder, files)
 
 
-def _commonest_format(names: Iterable[str]) -> InputFormat | None:
-    counts = Counter(map(_suffix, names))
-    commonest = max(FORMATS, key=lambda each: sum(counts[suffix] for suffix in each.suffixes))
-    return commonest if counts.keys() & commonest.suffixes else None
+def _refuse_compressed(folder: StoragePath, names: Iterable[str]) -> None:
+    if name := next(filter(_COMPRESSED.search, names), None):
+        raise InputError(f"the input {folder / name} is compressed. {COMPRESSED_ADVICE}")
 
 
 def _glob(pattern: StoragePath) -> tuple[StoragePath, dict[str, int]]:
@@ -137,10 +148,6 @@ def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
 
 def _is_manifest(name: str) -> bool:
     return name == MANIFEST or name.endswith(f"/{MANIFEST}")
-
-
-def _suffix(name: str) -> str:
-    return posixpath.splitext(name)[1].lower()
 
 
 def _lines(file: StoragePath) -> list[str]:

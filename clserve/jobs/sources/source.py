@@ -107,6 +107,10 @@ class Source(ABC):
         """For the manifest: the format's own choices that affect the results."""
         return {}
 
+    def caches(self) -> dict[str, bytes]:
+        """Files to write to the output, by name, from which the next run opens the source sooner."""
+        return {}
+
     def probes(self, readable: int) -> list[StoragePath]:
         """A few files, of which one can be read unless the storage as a whole is failing."""
         spread = np.linspace(0, len(self) - 1, _PROBES).astype(np.int64).tolist()
@@ -117,7 +121,7 @@ class Source(ABC):
         return np.arange(_INPUTS_PER_THREAD, len(inputs), _INPUTS_PER_THREAD)
 
     def is_sequential(self, index: int, inputs_at_once: int) -> bool:
-        """Whether the driver should prefetch this input, since each read task would scan its file to reach it."""
+        """Whether the driver should prefetch this input, since a read task would scan or download its file again."""
         return False
 
     def prefetch(

@@ -23,6 +23,18 @@ def texts(values: Iterable[str]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(ends) - 1, [None, pa.py_buffer(ends), pa.py_buffer(data)])
 
 
+def one_row(values: Sequence[str | bytes | None], schema: pa.Schema) -> pa.RecordBatch:
+    """For columns of strings and bytes."""
+
+    def column(value: str | bytes | None, dtype: pa.DataType) -> pa.Array:
+        if value is None:
+            return pa.nulls(1, dtype)
+        data = value.encode() if isinstance(value, str) else value
+        return pa.Array.from_buffers(dtype, 1, [None, pa.py_buffer(array("i", [0, len(data)])), pa.py_buffer(data)])
+
+    return pa.RecordBatch.from_arrays(list(map(column, values, schema.types)), schema=schema)
+
+
 def nested(values: pa.Array, shape: tuple[int, ...], fixed: Sequence[int | None] = ()) -> pa.Array:
     """A list for each row, nested once for each further axis. Its type has only the sizes that `fixed` gives."""
     for axis in reversed(range(1, len(shape))):

@@ -92,13 +92,13 @@ def test_a_stat_hash_changes_even_if_size_and_time_are_restored(folder):
         ("nowhere", "does not exist"),
         ("nowhere/*.jpg", "does not exist"),
         ("*.bmp", "matches no file"),
-        ("notes", "only other files: 1 .csv"),
-        ("notes/a.csv", "is not an image"),
+        ("notes", "only other files: 1 .doc"),
+        ("notes/a.doc", "is not an image"),
         ("empty.txt", "names no file"),
         ("mixed.txt", "only local paths, or only s3://"),
     ],
 )
 def test_an_input_without_files_says_why(folder, given, message):
-    write(folder, {"notes/a.csv": b"", "empty.txt": b"\n", "mixed.txt": b"A.JPG\ns3://bucket/b.jpg"})
+    write(folder, {"notes/a.doc": b"", "empty.txt": b"\n", "mixed.txt": b"A.JPG\ns3://bucket/b.jpg"})
     with pytest.raises(InputError, match=message):
         names(folder / given)

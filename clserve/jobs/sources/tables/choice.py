@@ -8,7 +8,7 @@ import pyarrow as pa
 from clserve.errors import InputError
 from clserve.jobs.sources.columns import find_column, matching
 from clserve.jobs.sources.tables.row_groups import Table
-from clserve.jobs.sources.tables.values import content_of
+from clserve.jobs.sources.tables.values import MIXED, content_of
 
 if TYPE_CHECKING:
     from clserve.jobs.spec import JobSpec
@@ -18,7 +18,13 @@ _PATH_COLUMNS = ("image", "image_path", "path", "file_name", "filename", "file")
 
 
 def field_of(table: Table, column: str) -> pa.Field:
-    return table.schema.field(find_column(column, table.schema.names, table.file.path))
+    field = table.schema.field(find_column(column, table.schema.names, table.file.path))
+    if field.type == MIXED:
+        raise InputError(
+            f"the column {column!r} of {table.file.path} mixes types, such as text and numbers, or has integers of "
+            "more than 64 bits. Write them all as strings, or name other columns with --input-column"
+        )
+    return field
 
 
 def choose_fields(table: Table, spec: "JobSpec", inputs: Sequence[str]) -> dict[str, str]:
@@ -60,10 +66,11 @@ def _default_columns(table: Table, spec: "JobSpec", inputs: Sequence[str]) -> Se
     strings = [field.name for field in table.schema if content_of(field.type) == "strings"]
     if len(inputs) > 1 and not spec.tokenizer:
         return []
-    if len(usual := [name for name in (_TEXT_COLUMNS if spec.tokenizer else _PATH_COLUMNS) if matching(name, strings)]):
+    if usual := [name for name in (_TEXT_COLUMNS if spec.tokenizer else _PATH_COLUMNS) if matching(name, strings)]:
         return usual if len(usual) == 1 and (spec.tokenizer or not arrays) else []
     others = [name for name in strings if name not in matching(spec.id_column or "", names)] or strings
-    return others if len(others) == 1 and (spec.tokenizer or not arrays) else []
+    # In a CSV without a header, the name would be the first row.
+    return others if len(others) == 1 and others[0].isidentifier() and (spec.tokenizer or not arrays) else []
 
 
 def _paired(inputs: Sequence[str], given: Sequence[str]) -> dict[str, str]:

@@ -107,7 +107,8 @@ def _check_any_is_readable(groups: list[RowGroup], columns: tuple[str, ...]) -> 
         (block,) = read_blocks(columns, [(group, np.array([0]))])
         if not isinstance(block, Exception):
             return
-    raise _unreadable(group.file.path, block)
+        error = _unreadable(group.file.path, block)
+    raise error
 
 
 PARQUET = InputFormat("parquet", "a .parquet file", "Parquet files", [".parquet", ".pq"], _open, has_columns=True)

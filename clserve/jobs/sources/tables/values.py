@@ -10,6 +10,7 @@ from pyarrow import types
 
 from clserve.errors import InputError
 
+MIXED = pa.sparse_union([])  # the type of a JSON column whose values have no common one
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _CONVERSION_ERRORS = (ValueError, OverflowError)  # such as for text that is not UTF-8, or a date past the year 9999
