@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,6 +22,10 @@ from clserve.workers.settings import Settings
 
 VERSION = 1
 _PATHS = ("model", "input", "output", "labels")
+_EXCLUDED = {
+    "detect": ("top_k", "images", "softmax", "normalize", "pooling", "argmax", "tile"),
+    "tile": ("top_k", "pooling", "tokenizer"),
+}
 
 
 def _path(value: object) -> str:
@@ -155,14 +160,21 @@ class JobSpec(Frozen):
     def _check(self) -> Self:
         Settings(**pool_arguments(self))
         validated(Normalize, {"mean": self.mean or 0, "std": self.std or 1})
-        if self.labels is not None and self.top_k is None:
-            raise ValueError("labels name the classes of top_k, which is not given")
         if self.top_k and self.images:
             raise ValueError("top_k is for a classifier, and images for an image-to-image model. Give one of them")
         if self.letterbox and (self.resize or self.crop or self.max_side):
             raise ValueError("letterbox sets an image's size by itself. Give it without resize, crop and max_side")
         if self.argmax and self.top_k:
             raise ValueError("argmax leaves no scores for top_k. Give one of them")
+        if self.argmax and self.images == "jpg":
+            raise ValueError("JPEG would blur argmax's class numbers. Write the images as png")
+        if self.overlap and not self.tile:
+            raise ValueError("overlap is the context around each tile, and tile is not given")
+        if self.tile and self.tile <= 2 * self.overlap:
+            raise ValueError(f"a tile includes its overlap on both sides, so it must be over {2 * self.overlap}")
+        for name, others in _EXCLUDED.items():
+            if getattr(self, name) and (other := next(filter(partial(getattr, self), others), None)):
+                raise ValueError(f"{name} and {other} do not go together. Give one of them")
         if self.image_range[0] >= self.image_range[1]:
             raise ValueError(f"image_range is the value of black and then that of white, got {self.image_range}")
         return self

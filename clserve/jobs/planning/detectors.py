@@ -2,12 +2,12 @@
 
 from clserve.errors import InputError
 from clserve.graph.model import Model
+from clserve.jobs.planning.preprocessing import Preprocessing
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.detection import Detector, Detr, Yolo
 from clserve.jobs.transforms.geometry import Geometry
 from clserve.ops import Op
 from clserve.ops.interface import layers_of
-from clserve.ops.spec import Spec
 
 _Shapes = dict[str, tuple[int, ...]]  # of a row of each output
 _Labels = tuple[str, ...] | None
@@ -18,13 +18,23 @@ _SIGMOID_DETR_OPERATORS = {"GridSample", "Log"}
 _FEWEST_LISTED_BOXES = 100  # of the heads that have a row for each box, such as YOLOv5's and YOLOv10's
 
 
-def make_detector(spec: JobSpec, model: Op, outputs: dict[str, Spec], labels: _Labels) -> Detector:
-    shapes = {name: output.shape[1:] for name, output in outputs.items()}
+def plan_detector(spec: JobSpec, preprocessing: Preprocessing, labels: _Labels) -> Detector | None:
+    for name, formats in (("threshold", ("detr", "yolo")), ("iou", ("yolo",))):
+        if spec.detect not in formats and getattr(spec, name) != JobSpec.model_fields[name].default:
+            raise InputError(f"--{name} is for --detect {' or '.join(formats)}")
+    if not spec.detect:
+        return None
+    # DETR's boxes are fractions of the image, so they do not depend on the size that a hook gives it.
+    if not (preprocessing.kind == "images" or (preprocessing.has_sizes and spec.detect == "detr")):
+        found = f"--preprocess gives {preprocessing.kind}" if spec.preprocess else f"the input is {preprocessing.kind}"
+        raise InputError(f"--detect needs images, to give boxes in their pixels, but {found}. Use --postprocess")
+    adapter, _, schema, rows, _ = preprocessing.sample
+    shapes = {name: output.shape[1:] for name, output in adapter.adapt(schema, rows).outputs.items()}
     if spec.detect == "yolo":
         _check_yolo(shapes, labels)
         return Yolo(Geometry.of_job(spec), spec.threshold, labels, spec.iou)
     logits, boxes = _detr_outputs(shapes)
-    _check_softmax(model, shapes[logits][1], labels)
+    _check_softmax(adapter.op, shapes[logits][1], labels)
     return Detr(Geometry.of_job(spec), spec.threshold, labels, logits, boxes)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from clserve.errors import InputError
 from clserve.jobs.output.writer import Encoding
+from clserve.jobs.planning.detectors import plan_detector
 from clserve.jobs.planning.fixed_sizes import fixed_sizes
 from clserve.jobs.planning.model import load_labels
 from clserve.jobs.planning.preprocessing import Preprocessing
@@ -14,6 +15,7 @@ from clserve.jobs.sources.source import Source
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.adapter import InputAdapter
 from clserve.jobs.transforms.columns import ColumnEncoder
+from clserve.jobs.transforms.detection import DetectorThenHook
 from clserve.jobs.transforms.image_files import ImageEncoder
 
 _ORDERS = {("NHWC", "NCHW"): (0, 3, 1, 2), ("NCHW", "NHWC"): (0, 2, 3, 1)}
@@ -32,13 +34,18 @@ def plan_encoding(spec: JobSpec, source: Source, preprocessing: Preprocessing) -
     if kept := _kept_types(spec, source, preprocessing.has_sizes):
         settings["keep_columns"] = kept
     encoding, names = Encoding(columns, kept=tuple(kept)), columns.names
+    detector = plan_detector(spec, preprocessing, columns.labels)
     if spec.postprocess is not None:
         from clserve.jobs.transforms.hooks.loading import load_hook  # imports Ray
 
         hook = load_hook("--postprocess", spec.postprocess)
         encoding, settings["postprocess"] = encoding._replace(postprocess=hook), hook.digest
+        if detector:
+            encoding = encoding._replace(postprocess=DetectorThenHook(detector, hook))
+    elif detector:
+        encoding = encoding._replace(postprocess=detector)
     elif spec.images:
-        images = ImageEncoder(spec.images, *spec.image_range, adapter.layout == "NHWC")
+        images = ImageEncoder(spec.images, *spec.image_range, adapter.layout == "NHWC", palette=spec.argmax)
         encoding, names = encoding._replace(images=images), ["image"]
     if encoding.postprocess:
         names = getattr(getattr(encoding.postprocess, "schema", None), "names", [])
@@ -52,6 +59,8 @@ def _columns(spec: JobSpec, preprocessing: Preprocessing) -> ColumnEncoder:
     outputs = tuple(adapter.adapt(schema, rows).outputs)
     if (spec.top_k or spec.images) and len(outputs) > 1:
         raise InputError(f"--top-k and --images take one output. Choose it from {list(outputs)} with --outputs")
+    if spec.labels is not None and not (spec.top_k or spec.detect):  # not in `JobSpec`: a repository may set `detect`
+        raise InputError("labels name the classes of detect or of top_k, which is not given")
     order = _ORDERS.get((adapter.layout, spec.model_layout), (0, 1, 2, 3))
     labels = None if spec.labels is None else load_labels(spec.labels)
     columns = ColumnEncoder(outputs, order, spec.top_k, labels, channels_last=spec.model_layout == "NHWC")

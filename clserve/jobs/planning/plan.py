@@ -32,6 +32,7 @@ _TEXT_BATCH_BYTES, _TEXT_TASK_BYTES = 32 << 20, 256 << 20  # of results, which a
 _SETTINGS = {"resize", "crop", "interpolation", "mean", "std", "model_layout", "input_layout", "id_column"}
 _SETTINGS |= {"top_k", "images", "image_range", "precision"}
 _SETTINGS |= {"crop_offset", "max_side", "letterbox", "softmax", "normalize", "pooling", "argmax"}
+_SETTINGS |= {"tile", "overlap", "detect", "threshold", "iou"}
 
 
 @dataclass(frozen=True)

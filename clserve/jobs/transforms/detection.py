@@ -1,6 +1,7 @@
 """Postprocessors that turn a detector's outputs into boxes in the original image's pixels."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from clserve.errors import InputError
 from clserve.jobs.transforms.geometry import Geometry, ResizeAndCrop
+from clserve.jobs.transforms.interface import Postprocessor
 
 
 class Detections(NamedTuple):
@@ -32,12 +34,15 @@ class Detector(ABC):
         items |= {} if self.labels is None else {"labels": pa.string()}
         return pa.schema({name: pa.list_(item) for name, item in items.items()})
 
-    def __call__(self, outputs: dict[str, np.ndarray], row: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, outputs: dict[str, np.ndarray], row: dict[str, Any]) -> dict[str, np.ndarray]:
         if any(np.isnan(output).any() for output in outputs.values()):
             raise InputError("the model gave NaN, which would read as no objects")
-        found = self._detect(outputs, self.geometry.of(row["height"], row["width"]))
-        columns = {name: column.tolist() for name, column in found._asdict().items()}
-        return columns if self.labels is None else columns | {"labels": [self.labels[n] for n in found.classes]}
+        boxes, scores, classes = self._detect(outputs, self.geometry.of(row["height"], row["width"]))
+        columns = {"boxes": boxes.astype(np.float32), "scores": scores.astype(np.float32)}
+        columns["classes"] = classes.astype(np.int32)
+        if self.labels is not None:
+            columns["labels"] = np.array([self.labels[number] for number in classes], object)
+        return columns
 
     @abstractmethod
     def _detect(self, outputs: dict[str, np.ndarray], steps: ResizeAndCrop) -> Detections:
@@ -76,6 +81,21 @@ class Yolo(Detector):
         found = self._candidates(head[:4].T, head[4:].T)
         found = found.select(non_maximum_suppression(found.boxes, found.classes, self.iou))
         return found._replace(boxes=steps.to_original(found.boxes).clip(0, np.tile(steps.original[::-1], 2)))
+
+
+@dataclass(frozen=True)
+class DetectorThenHook:
+    """The hook's `outputs` are the detector's columns."""
+
+    detector: Detector
+    hook: Postprocessor
+
+    @property
+    def schema(self) -> pa.Schema | None:
+        return getattr(self.hook, "schema", None)
+
+    def __call__(self, outputs: dict[str, np.ndarray], row: dict[str, Any]) -> Mapping[str, Any]:
+        return self.hook(self.detector(outputs, row), row)
 
 
 def non_maximum_suppression(boxes: np.ndarray, classes: np.ndarray, iou: float) -> np.ndarray:
