@@ -134,7 +134,8 @@ def _to_pixels(tracer: Tracer, y: Value, black: float, white: float) -> Value:
     levels = tracer.apply("multiply", tracer.apply("subtract", y, black), 255 / (white - black))
     levels = tracer.apply("round", tracer.apply("clamp", levels, 0, 255))
     is_number = tracer.apply("equal", y, y, dtype=BOOL)
-    return tracer.cast(tracer.apply("choose", is_number, levels, constant(0, FLOAT32), dtype=FLOAT32), np.dtype(np.uint8))
+    levels = tracer.apply("choose", is_number, levels, constant(0, FLOAT32), dtype=FLOAT32)
+    return tracer.cast(levels, np.dtype(np.uint8))
 
 
 def _class_axis(shape: tuple[int, ...]) -> int:

@@ -28,7 +28,7 @@ from clserve.jobs.spec import JobSpec, pool_arguments
 from clserve.jobs.storage import StoragePath, locate, reason
 from clserve.jobs.storage.outages import retry
 from clserve.jobs.summary import JobStats, JobSummary
-from clserve.ops.interface import named_inputs
+from clserve.jobs.transforms.adapter import source_inputs
 from clserve.workers.pool import Pool
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,8 @@ def run_job(spec: JobSpec, *, progress: bool = False) -> JobSummary:
     except OSError as error:
         raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
     model = retry("read the model", partial(load_model, spec.model, spec.model_layout, earlier))
-    source = retry("read the input", partial(open_source, with_defaults(spec, model), list(named_inputs(model.op))))
+    reading = with_defaults(spec, model)
+    source = retry("read the input", partial(open_source, reading, source_inputs(reading, model.op)))
     plan = retry("read the input", partial(make_plan, spec, model, source))
     try:
         with contextlib.ExitStack() as stack:

@@ -43,7 +43,9 @@ def _check_yolo(shapes: _Shapes, labels: _Labels) -> None:
     wanted = f"4 + {'classes' if labels is None else f'{len(labels)} labels'}"
     fits = not others and len(shape) == 2 and shape[0] > 4
     if not fits or (shape[0] >= max(shape[1], _FEWEST_LISTED_BOXES) if labels is None else shape[0] != 4 + len(labels)):
-        raise InputError(f"--detect yolo needs one output of ({wanted}) x anchors, but a row has {shapes}. {_OTHERWISE}")
+        raise InputError(
+            f"--detect yolo needs one output of ({wanted}) x anchors, but a row has {shapes}. {_OTHERWISE}"
+        )
 
 
 def _detr_outputs(shapes: _Shapes) -> tuple[str, str]:
@@ -61,7 +63,9 @@ def _detr_outputs(shapes: _Shapes) -> tuple[str, str]:
 def _check_softmax(model: Op, scores: int, labels: _Labels) -> None:
     sigmoid = f"RT-DETR, Deformable DETR and Conditional DETR score each class with a sigmoid. {_OTHERWISE}"
     if labels is None and _operators(model) & _SIGMOID_DETR_OPERATORS:
-        raise InputError(f"--detect detr is for a softmax over the classes, and this model seems to have none: {sigmoid}")
+        raise InputError(
+            f"--detect detr is for a softmax over the classes, and this model seems to have none: {sigmoid}"
+        )
     if labels is not None and len(labels) != scores - 1:
         raise InputError(
             f"--detect detr needs a score for each of the {len(labels)} labels and one for no object, "

@@ -13,10 +13,11 @@ from clserve.graph.tiling.fitting import accepted_tile, make_tiled
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.batching import RowSchema
 from clserve.jobs.transforms.decoding import RowShape
+from clserve.jobs.transforms.geometry import Geometry
 from clserve.jobs.transforms.heads import kept_outputs, named_outputs, with_head
 from clserve.ops import Normalize, Op, Pad, Sequential
-from clserve.ops.batches import Given, as_batch, describe, each
-from clserve.ops.interface import infer, layers_of, takes_dict
+from clserve.ops.batches import Given, as_batch, describe
+from clserve.ops.interface import infer, layers_of, named_inputs, takes_dict
 from clserve.ops.spec import Layout, Spec
 
 _SCHEMAS_KEPT = 1024
@@ -27,6 +28,13 @@ class AdaptedOp(NamedTuple):
     outputs: dict[str, Spec]  # those that the job keeps, 4-D ones in NCHW
     input_bytes: int
     result_bytes: int
+
+
+def source_inputs(spec: JobSpec, op: Op) -> list[str]:
+    """The model's inputs that the source must have. A job on images supplies a `pixel_mask` itself."""
+    names = list(named_inputs(op))
+    is_on_images = spec.detect or spec.mean or spec.std or Geometry.of_job(spec) != Geometry()
+    return names[:1] if is_on_images and isinstance(op, Model) and has_pixel_mask(op) else names
 
 
 class InputAdapter:
@@ -93,7 +101,7 @@ class InputAdapter:
             outputs = self._outputs(op, given)
         if self._spec.tile and isinstance(given, Spec):
             op = self._tiled(op, given, self._spec.tile, self._spec.overlap)
-            outputs = self._outputs(op, Spec.of(each(batch)[0], self.layout))
+            outputs = self._outputs(op, Spec.of(next(iter(batch.values())), self.layout))
         outputs = {name: outputs[name] for name in kept if name in outputs} or outputs  # pooling renames its one
         result_bytes = sum(y.size * y.dtype.itemsize for y in outputs.values())
         return AdaptedOp(op, outputs, sum(array.nbytes for array in batch.values()), result_bytes)

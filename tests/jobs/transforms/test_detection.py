@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from clserve import InputError, SpecError
+from clserve import InputError
 from clserve.jobs.transforms.detection import non_maximum_suppression
 from tests.jobs.samples import encoded, failures, pixels, results, saved, write
 from tests.support.text import parse
@@ -54,7 +54,8 @@ def wide(tmp_path):
 
 def assert_each_row(out, **expected):
     for name, right in expected.items():
-        assert len(found := results(out, name)) == 2
+        found = results(out, name)
+        assert len(found) == 2
         for row in found.values():
             if name == "labels":
                 assert row == right
@@ -142,7 +143,7 @@ def test_nan_fails_its_row_and_is_not_read_as_no_objects(run, tmp_path, out):
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(run, wide, out, request, model, fields, message):
-    with pytest.raises((InputError, SpecError), match=message):
+    with pytest.raises(ValueError, match=message):
         run(request.getfixturevalue(model), wide, **fields)
     assert not out.exists()
 
