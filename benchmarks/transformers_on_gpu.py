@@ -12,7 +12,6 @@ import argparse
 import multiprocessing
 import statistics
 import tempfile
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -20,50 +19,17 @@ from typing import Any
 import numpy as np
 
 import clserve
+from benchmarks.transformer_models import MODELS, export, pooled, random_batch
 from clserve.bench.sides import relative_error
 from clserve.bench.timing import run_interleaved
 from clserve.runtime.session import engine_of
 
-SMALL = {"hidden_size": 384, "intermediate_size": 1536}
-# The class in transformers, its configuration, and the batch's shape.
-MODELS = {
-    "ViT-B/16": ("ViTModel", {}, (128, 3, 224, 224)),
-    "CLIP ViT-B/32": ("CLIPVisionModel", {}, (256, 3, 224, 224)),
-    "DINOv2-small": ("Dinov2Model", {"hidden_size": 384, "num_attention_heads": 6}, (64, 3, 224, 224)),
-    "BERT-base": ("BertModel", {}, (128, 256)),
-    "MiniLM": ("BertModel", {**SMALL, "num_hidden_layers": 6}, (256, 128)),
-    "Swin-T": ("SwinModel", {}, (128, 3, 224, 224)),
-    "Swin-T, eager": ("SwinModel", {"attn_implementation": "eager"}, (128, 3, 224, 224)),
-    "ConvNeXt-T": ("ConvNextModel", {"layer_scale_init_value": 0.5}, (128, 3, 224, 224)),
-}
 RUNS, ROUNDS, LIMIT = 6, 5, 5e-3
 
 
-def pooled(name: str) -> Any:
-    import torch
-    import transformers
-
-    class Pooled(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            model_class = getattr(transformers, MODELS[name][0])
-            self.model = model_class(model_class.config_class(**MODELS[name][1]))
-
-        def forward(self, x: Any, mask: Any = None) -> Any:
-            return self.model(x, **{} if mask is None else {"attention_mask": mask}).pooler_output
-
-    torch.manual_seed(0)
-    return Pooled().eval().requires_grad_(False)
-
-
 def own_side(module: Any, batch: dict[str, np.ndarray]) -> tuple[Any, Any]:
-    import torch
-
-    example = tuple(torch.from_numpy(x[:2].astype(np.float32 if x.ndim == 4 else x.dtype)) for x in batch.values())
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        path, axes = Path(folder, "model.onnx"), {name: {0: "batch"} for name in batch}
-        torch.onnx.export(module, example, path, dynamo=False, input_names=list(batch), dynamic_axes=axes)
-        model = clserve.load(path)
+    with tempfile.TemporaryDirectory() as folder:
+        model = clserve.load(export(module, batch, Path(folder, "model.onnx")))
     engine = engine_of(clserve.Session("gpu", "fp16"))
     return engine, engine.prepare(model, batch)
 
@@ -120,10 +86,7 @@ def measure(name: str, all_ready: Any, device_lock: Any, shows_profile: bool) ->
 
     torch.set_num_threads(2)
     try:
-        module, shape, random = pooled(name), MODELS[name][2], np.random.default_rng(0)
-        batch = {"x": random.standard_normal(shape, np.float32).astype(np.float16)}
-        if len(shape) == 2:
-            batch = {"x": random.integers(0, 30000, shape), "mask": np.ones(shape, np.int64)}
+        module, batch = pooled(name), random_batch(MODELS[name][2], np.float16)
         engine, call = own_side(module, batch)
         x = torch.from_numpy(batch["x"]).cuda()
         torch.backends.cudnn.allow_tf32 = False

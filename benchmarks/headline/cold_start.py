@@ -62,7 +62,7 @@ def _prepare(
         layout = "NHWC" if device == "gpu" else "NCHW"
         return lambda x: session.run(op, x, layout), lambda: engine_of(session).memory_bytes
     if device == "cpu":
-        run = runners.openvino(model, threads, x.shape) if side == "OpenVINO" else runners.onnx_runtime(model, threads)
+        run = runners.openvino(model, threads, x) if side == "OpenVINO" else runners.onnx_runtime(model, threads)
         return run, lambda: 0
     import torch
 

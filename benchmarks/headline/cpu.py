@@ -36,10 +36,10 @@ def measure(folder: Path, rounds: int, detector: Path | None) -> None:
     models, lines = {name: (clserve.load(file), x) for name, (file, x) in work.items()}, []
     for name, (file, x) in work.items():
         sides = {OWN: partial(session.run, models[name][0]), ORT: runners.onnx_runtime(file, threads)}
-        sides[OPENVINO] = runners.openvino(file, threads, x.shape)
+        sides[OPENVINO] = runners.openvino(file, threads, x)
         expected = sides[ORT](x)
         report.check(name, {side: relative_error(sides[side](x), expected) for side in (OWN, OPENVINO)}, 1e-4)
-        timers = {side: partial(_seconds, run, x) for side, run in sides.items()}
+        timers = {side: partial(seconds_per_call, run, x) for side, run in sides.items()}
         lines += report.rows(name, run_interleaved(timers, rounds, warm_up=1))
     report.print_speeds(lines)
     cold_start.print_memory(
@@ -48,7 +48,7 @@ def measure(folder: Path, rounds: int, detector: Path | None) -> None:
     peaks.print_layers(session, models, "NCHW")
 
 
-def _seconds(run: runners.Runner, x: np.ndarray) -> float:
+def seconds_per_call(run: runners.Runner, x: runners.Batch) -> float:
     time.sleep(_PAUSE_SECONDS)
     return statistics.mean(time_calls(partial(run, x), 1, _ROUND_SECONDS))
 

@@ -8,7 +8,12 @@ from typing import Any
 
 import numpy as np
 
-Runner = Callable[[np.ndarray], np.ndarray]
+Batch = np.ndarray | dict[str, np.ndarray]
+Runner = Callable[[Batch], np.ndarray]
+
+
+def _named(batch: Batch) -> dict[str, np.ndarray]:
+    return batch if isinstance(batch, dict) else {"x": batch}
 
 
 def onnx_runtime(model: Path, threads: int) -> Runner:
@@ -19,19 +24,19 @@ def onnx_runtime(model: Path, threads: int) -> Runner:
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"x": x})[0]
+    return lambda x: session.run(None, _named(x))[0]
 
 
-def openvino(model: Path, threads: int, shape: tuple[int, ...]) -> Runner:
+def openvino(model: Path, threads: int, example: Batch) -> Runner:
     sys.modules["openvino_telemetry"] = None  # blocks its telemetry
     import openvino
 
     core = openvino.Core()
     network = core.read_model(model)
-    network.reshape(list(shape))
+    network.reshape({name: list(x.shape) for name, x in _named(example).items()})
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(network, "CPU", settings | {"ENABLE_CPU_PINNING": False}).create_infer_request()
-    return lambda x: request.infer([x], share_inputs=True)[0]
+    return lambda x: request.infer(_named(x), share_inputs=True)[0]
 
 
 def pytorch(module: Any, precision: str, compiled: bool = False) -> Any:
