@@ -7,7 +7,7 @@ import typer
 from clserve.cli.bench import bench
 from clserve.cli.doctor import devices, doctor
 from clserve.cli.inspect import inspect
-from clserve.cli.output import with_plain_errors
+from clserve.cli.output import GroupedHelp, with_plain_errors
 from clserve.cli.run import run
 from clserve.cli.tune import tune
 
@@ -36,4 +36,4 @@ def _options(
 
 
 for command in (run, inspect, devices, doctor, tune, bench):
-    app.command()(with_plain_errors(command))
+    app.command(cls=GroupedHelp)(with_plain_errors(command))

@@ -92,8 +92,9 @@ def run(
 ) -> None:
     """Run a model over files, and write its results as Parquet. The same command again resumes.
 
-    MODEL is an .onnx file or a layer spec. INPUT is a folder, glob or .txt list of images or .npy files, one large
-    .npy file, or Parquet. OUTPUT is a folder. Each may be an s3:// location.
+    MODEL is hf://OWNER/NAME, a folder with such a repository, an .onnx file or a layer spec. INPUT is images or .npy
+    files (a folder, glob or .txt list), WebDataset shards, Parquet, CSV or JSON Lines. OUTPUT is a folder. Files may
+    be at s3:// locations.
 
     Exit status: 0 all done, 3 done but for failed inputs, 2 wrong usage, 1 anything else.
     """
@@ -102,8 +103,12 @@ def run(
         with _interruptible(), _logging_to_stderr():
             spec = _spec(paths or [], config, flags)
             _check_machine()
+            from clserve.jobs.dry_run import dry_run as check_job
             from clserve.jobs.run import run_job
 
+            if spec.dry_run and as_json:
+                print_json(asdict(check_job(spec, progress=True)))
+                return
             summary = run_job(spec, progress=True)
     except (InputError, SpecError, UnsupportedModel) as error:
         typer.echo(f"Error: {error}", err=True)
@@ -112,7 +117,7 @@ def run(
         raise Error("interrupted. What was written is safe, and the same command goes on from there") from None
     if as_json:
         print_json(asdict(summary))
-    else:
+    elif not spec.dry_run:
         typer.echo(_in_words(summary, spec.output))
     raise typer.Exit(_SOME_FAILED if summary.failed else 0)
 

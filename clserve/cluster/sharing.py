@@ -29,6 +29,12 @@ def acquire(address: str | None, timeout: float) -> "Connection":
         return _shared
 
 
+def cluster_to_join(address: str | None) -> str | None:
+    """For a process that is not connected. None means a private Ray."""
+    address = address or os.environ.get("RAY_ADDRESS") or find_local_cluster()
+    return None if address == "local" else address
+
+
 def check_platform() -> None:
     if sys.platform == "win32":
         raise Error(
@@ -56,8 +62,7 @@ def _existing(address: str | None) -> "Connection | None":
 
 
 def _connect(address: str | None, timeout: float) -> "Connection":
-    address = address or os.environ.get("RAY_ADDRESS") or find_local_cluster()
-    cluster = PrivateRay() if address is None or address == "local" else address
+    cluster = cluster_to_join(address) or PrivateRay()
     try:
         with importing_ray():
             from clserve.cluster.connection import connect

@@ -8,14 +8,14 @@ from typing import Any
 
 @dataclass(frozen=True)
 class JobSummary:
-    """What `run_job` returns. `total` is `done + already_done + failed`."""
+    """What `run_job` returns. `total` is `done + already_done + failed`, except in a dry run."""
 
-    total: int
+    total: int  # at most the job's `limit`
     done: int  # by this run
     already_done: int
     failed: int
     seconds: float  # from the call to its return
-    inputs_per_second: float  # while the workers ran
+    inputs_per_second: float  # while the workers ran, without compiling
     limited_by: str | None  # "reading", "decoding", "device" or "writing"; None if there was nothing to do
 
 
@@ -27,6 +27,8 @@ class JobStats:
     written: int = 0
     task_seconds: Any = field(default_factory=Counter)  # spent reading, decoding and writing
     running_seconds: float = 0
+    compile_seconds: float = 0  # of those, for which the average worker waited for the compiler
+    is_compiling: bool = False
     _device_seconds: float = 0  # in which batches waited for a worker
     _last_wait: float | None = None
 
@@ -42,11 +44,15 @@ class JobStats:
         self._device_seconds += elapsed * device_bound
 
     def summary(self, failed: int, seconds: float) -> JobSummary:
-        rate = self.written / self.running_seconds if self.running_seconds else 0.0
+        rate = self.written / self._steady_seconds if self._steady_seconds > 0 else 0.0
         return JobSummary(self.total, self.written, self.already_done, failed, seconds, rate, self._slowest_stage())
+
+    @property
+    def _steady_seconds(self) -> float:
+        return self.running_seconds - self.compile_seconds
 
     def _slowest_stage(self) -> str | None:
         if not self.written:
             return None
         busiest = self.task_seconds.most_common(1)[0][0]  # these stages share processes, so the busiest limits the rest
-        return "device" if 2 * self._device_seconds > self.running_seconds else str(busiest)
+        return "device" if 2 * (self._device_seconds - self.compile_seconds) > self._steady_seconds else str(busiest)

@@ -16,7 +16,7 @@ from clserve.ops.batches import check_layout
 from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device
 from clserve.workers.settings import CallOptions, Seconds, Settings, check_batches, check_on_error, validate
-from clserve.workers.transport.messages import Worker
+from clserve.workers.transport.messages import Compiling, Worker
 
 __all__ = ["Pool"]
 
@@ -148,6 +148,11 @@ class Pool:
         self._check_call(call := CallOptions(op, layout, timeout, refs=False))
         return self._service.submit(call, batch)
 
+    async def submit_async(self, op: Op, batch: Any, layout: Layout = "NCHW", timeout: float | None = None) -> Any:
+        """`submit` for asyncio: gives the result, and waits for room without blocking the event loop."""
+        self._check_call(call := CallOptions(op, layout, timeout, refs=False))
+        return await self._service.submit_async(call, batch)
+
     def close(self, wait: bool = True) -> None:
         """Stops the workers: after the submitted batches have finished or, with `wait=False`, by failing them."""
         self._service.close(wait)
@@ -185,9 +190,19 @@ class Pool:
         return results()
 
 
-def submit_for_ref(pool: Pool, op: Op, batch: object, layout: Layout) -> Future[Any]:
+def submit_for_ref(pool: Pool, op: Op, batch: object, layout: Layout, timeout: float | None) -> Future[Any]:
     """`pool.submit` for jobs. The result stays in the object store, and the future gives its `ObjectRef`."""
-    return pool._service.submit(CallOptions(op, layout, timeout=None, refs=True), batch)
+    return pool._service.submit(CallOptions(op, layout, timeout, refs=True), batch)
+
+
+def settings_of(pool: Pool) -> Settings:
+    """Raises unless the pool can take work."""
+    pool._service.check_usable()
+    return pool._service.settings
+
+
+def compiling_of(pool: Pool) -> Compiling:
+    return pool._service.compiling
 
 
 def _in_order(pairs: _Pairs, *, raise_errors: bool) -> list[Any]:

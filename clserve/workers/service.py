@@ -1,5 +1,6 @@
 """Assembles a running pool from its parts, and shuts it down."""
 
+import asyncio
 import atexit
 import contextlib
 import itertools
@@ -8,7 +9,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Generator, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,7 @@ from clserve.workers.submit.backpressure import AdmissionLimiter, ReadAheadWindo
 from clserve.workers.submit.pending import PendingBatch
 from clserve.workers.submit.submitter import Submitter
 from clserve.workers.supervisor import Supervisor
-from clserve.workers.transport.messages import Worker
+from clserve.workers.transport.messages import Compiling, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,9 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         metrics = Metrics()
         self.metrics_url: str | None = None
-        self._timeout = settings.timeout
+        self.settings = settings
+        # One thread waits for room and copies batches for all coroutines, in the order in which they came.
+        self._async_submits = ThreadPoolExecutor(1, "clserve-submit")
         close_at_exit = partial(self.close, wait=False)
         with contextlib.ExitStack() as resources:
             resources.callback(atexit.unregister, close_at_exit)
@@ -74,20 +77,33 @@ class Service:
     def workers(self) -> list[Worker]:
         return list(self._supervisor.actors.workers)
 
+    @property
+    def compiling(self) -> Compiling:
+        return self._supervisor.actors.compiling
+
     def check_usable(self) -> None:
         self._submitter.check_open()
         self._check_not_failed()
 
     def submit(self, call: CallOptions, batch: object) -> Future[Any]:
-        call = call._replace(timeout=call.timeout or self._timeout, caller=threading.get_ident())
+        call = call._replace(timeout=call.timeout or self.settings.timeout, caller=threading.get_ident())
         # The executor's threads free the room, so a future's callback, which runs on one, must not wait for room.
         wait = not self._supervisor.executor.owns_current_thread
         return self._limiter.admit(partial(self._enqueue, call, batch, 0), wait=wait)
 
+    async def submit_async(self, call: CallOptions, batch: object) -> Any:
+        with self._submitter.submitting():
+            submitted = self._async_submits.submit(self.submit, call, batch)
+        try:
+            return await asyncio.wrap_future(await asyncio.wrap_future(submitted))
+        except asyncio.CancelledError:
+            submitted.add_done_callback(_cancel_batch)  # the thread may be submitting it just now
+            raise
+
     def stream(
         self, call: CallOptions, batches: Iterable[object], *, ordered: bool, raise_errors: bool
     ) -> Generator[tuple[int, Any], None, None]:
-        call = call._replace(timeout=call.timeout or self._timeout, caller=object())
+        call = call._replace(timeout=call.timeout or self.settings.timeout, caller=object())
         source = map(partial(self._enqueue, call), batches, itertools.count())
         window = ReadAheadWindow(ordered=ordered, raise_errors=raise_errors, limits=self._window_limits)
         self._windows.add(window)
@@ -101,6 +117,7 @@ class Service:
             return
         try:
             self._submitter.close()
+            self._async_submits.shutdown(wait=False)
             self._stop_supervisor(wait)
         except KeyboardInterrupt:
             self._stop_supervisor(wait=False)
@@ -152,3 +169,8 @@ class Service:
         workers = ", ".join(f"{count} on {name}" for name, count in devices.items())
         where = "a private Ray" if self._connection.private else f"the Ray at {self._connection.address}"
         logger.info("Workers: %s, in %s, on %s.", workers, settings.precision, where)
+
+
+def _cancel_batch(submitted: Future[Future[Any]]) -> None:
+    if not submitted.cancelled() and submitted.exception() is None:
+        submitted.result().cancel()

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -44,3 +45,9 @@ def test_an_error_is_one_plain_line_and_exits_with_1(clserve_command):
     assert (done.exit_code, done.stdout) == (1, "")
     (line,) = done.stderr.splitlines()
     assert line.startswith("Error: no device matches '[bold]nothing[/red]'")
+
+
+def test_the_flags_of_run_are_grouped(clserve_command):
+    sections = dict(re.findall(r"^(\w+):\n((?: .*\n)+)", clserve_command("run", "--help").stdout, re.MULTILINE))
+    examples = {"Input": "--limit", "Images": "--resize", "Text": "--tokenizer", "Workers": "--device"}
+    assert all(f"  {flag} " in sections[title] for title, flag in examples.items())

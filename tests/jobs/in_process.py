@@ -79,7 +79,7 @@ class InProcessPool:
     def __init__(self, session):
         self._session, self.workers = session, [SimpleNamespace(device=session.device)]
 
-    def submit_for_ref(self, op, batch, layout):
+    def submit_for_ref(self, op, batch, layout, timeout):
         try:
             result = self._session.run(op, batch.value, layout=layout)
         except Error as error:

@@ -36,7 +36,7 @@ from clserve.jobs.storage.outages import Backoff, Outage, is_transient, retry
 from clserve.jobs.summary import JobStats
 from clserve.jobs.transforms.batching import DecodedBatch, ReadReport, ReadRequest
 from clserve.jobs.transforms.columns import OutputSchema
-from clserve.workers.pool import Pool, submit_for_ref
+from clserve.workers.pool import Pool, compiling_of, submit_for_ref
 from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT
 
 if TYPE_CHECKING:
@@ -86,6 +86,7 @@ class Pipeline:
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._prefetcher = ThreadPoolExecutor(1, "clserve-prefetch")  # one thread, which keeps its position in the file
         self._prefetched = deque[Chunk]()
+        self._computing: set[Future[Any]] = set()
         self._buffer = WriteBuffer()
         self._committer = ThreadPoolExecutor(_COMMIT_THREADS, "clserve-commit")
         self._uncommitted = deque[_StagedPart]()
@@ -97,7 +98,7 @@ class Pipeline:
         self._on_gpu = job.plan.spec.device != "cpu" and scheduler.has_gpus  # a guess, until there are workers
 
     def run(self, pool: Pool, show_progress: Callable[[], None]) -> None:
-        self._pool = pool
+        self._pool, stats, compiled_before = pool, self._job.stats, compiling_of(pool).seconds
         self._on_gpu = any(each.device.kind == "gpu" for each in pool.workers)
         try:
             while self._has_unread or self._in_flight.total() or self._has_unwritten:
@@ -106,7 +107,9 @@ class Pipeline:
                 self._start_writes()
                 self.start_reads()
                 self._handle_next_event()
-                self._job.failures.check(self._job.stats.succeeded)
+                stats.is_compiling, seconds = compiling_of(pool)
+                stats.compile_seconds = seconds - compiled_before
+                self._job.failures.check(stats.succeeded)
                 self._save_failures_if_due()
                 show_progress()
         except BaseException as error:
@@ -117,6 +120,8 @@ class Pipeline:
 
     def close(self) -> None:
         self._stopping.set()
+        for future in list(self._computing):  # a caller's pool stays open
+            future.cancel()
         self._prefetcher.shutdown()
         self._committer.shutdown(cancel_futures=True)
 
@@ -254,13 +259,17 @@ class Pipeline:
             return
         ledger = np.empty(len(chunk.inputs), LEDGER)
         ledger["stat_hash"], ledger["checksum"] = self._job.source.stat_hashes[chunk.inputs], info.checksums
-        future = submit_for_ref(self._pool, adapted.op, batch, self._job.plan.adapter.layout)
+        future = submit_for_ref(
+            self._pool, adapted.op, batch, self._job.plan.adapter.layout, self._job.plan.spec.timeout
+        )
+        self._computing.add(future)
         computed = ComputedBatch(chunk._replace(prefetched=None), ledger, None, metadata)
         to_write = adapted.result_bytes + info.metadata_bytes
         nbytes = adapted.input_bytes + to_write + chunk.prefetched_bytes
         self._track("compute", future, partial(self._on_computed, chunk, computed, to_write), nbytes)
 
     def _on_computed(self, chunk: Chunk, batch: ComputedBatch, nbytes: int, future: Future[Any]) -> None:
+        self._computing.remove(future)
         if (error := future.exception()) is None:
             self._job.stats.computed += len(batch.ledger)
             self._backpressure.bytes_held += nbytes

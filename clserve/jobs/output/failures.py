@@ -69,8 +69,7 @@ class FailureLog:
             lines = (json.dumps({"id": _as_json(input_id), "error": reasons[index]}) for input_id, index in pairs)
             self._lease.publish(self._file, "".join(f"{line}\n" for line in lines).encode())
         else:
-            self._lease.check()
-            self._file.remove()
+            self._lease.remove(self._file)
         self._changed = False
 
     def _read(self, missing: np.ndarray) -> dict[int, str]:

@@ -85,6 +85,14 @@ class Lease:
         staged.write(content)
         self.commit(staged, target)
 
+    def remove(self, file: StoragePath) -> None:
+        self.check()
+        file.remove()
+
+    def move_aside(self, file: StoragePath, folder: StoragePath) -> None:
+        folder.make_folder()
+        self.commit(file, folder / file.name)
+
     def release(self) -> None:
         self._released.set()
         if self._heartbeat.is_alive():
@@ -116,6 +124,19 @@ class Lease:
         while not self._released.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):
                 (self.folder / "heartbeat").write(secrets.token_hex(8).encode())
+
+
+class DryRunLease(Lease):
+    """Is never taken, and changes nothing."""
+
+    def publish(self, target: StoragePath, content: bytes | memoryview) -> None:
+        pass
+
+    def remove(self, file: StoragePath) -> None:
+        pass
+
+    def move_aside(self, file: StoragePath, folder: StoragePath) -> None:
+        pass
 
 
 def _remove_run(folder: StoragePath) -> None:

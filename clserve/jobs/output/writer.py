@@ -46,6 +46,13 @@ class Encoding(NamedTuple):
     postprocess: Postprocessor | None = None
     kept: tuple[str, ...] = ()
 
+    @property
+    def names(self) -> list[str]:
+        """Of the results' columns. A user's hook does not declare its own."""
+        if self.postprocess:
+            return list(getattr(getattr(self.postprocess, "schema", None), "names", []))
+        return ["image"] if self.images else self.columns.names
+
 
 @dataclass(frozen=True, eq=False)
 class PartWriter:

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from clserve.errors import InputError
 from clserve.jobs.output.lease import Lease
-from clserve.jobs.progress import show_progress
+from clserve.jobs.progress import Counts, show_progress
 from clserve.jobs.sources.access import AccessError, detect_outages
 from clserve.jobs.sources.source import Source, checksum
 from clserve.jobs.storage import StoragePath
@@ -88,8 +88,8 @@ class ChangeDetector:
                 if stopped.is_set():
                     return
 
-        def counts() -> tuple[int, int]:
-            return len(pending) - int(np.count_nonzero(states == _PENDING)), 0
+        def counts() -> Counts:
+            return Counts(len(pending) - int(np.count_nonzero(states == _PENDING)))
 
         if is_long := len(pending) > _MAX_WITHOUT_PROGRESS:
             logger.info("Comparing %d inputs with what they were, since their files have new times.", len(pending))

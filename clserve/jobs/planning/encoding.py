@@ -33,7 +33,7 @@ def plan_encoding(spec: JobSpec, source: Source, preprocessing: Preprocessing) -
         settings["fixed_size"] = columns.fixed_sizes
     if kept := _kept_types(spec, source, preprocessing.has_sizes):
         settings["keep_columns"] = kept
-    encoding, names = Encoding(columns, kept=tuple(kept)), columns.names
+    encoding = Encoding(columns, kept=tuple(kept))
     detector = plan_detector(spec, preprocessing, columns.labels)
     if spec.postprocess is not None:
         from clserve.jobs.transforms.hooks.loading import load_hook  # imports Ray
@@ -46,10 +46,8 @@ def plan_encoding(spec: JobSpec, source: Source, preprocessing: Preprocessing) -
         encoding = encoding._replace(postprocess=detector)
     elif spec.images:
         images = ImageEncoder(spec.images, *spec.image_range, adapter.layout == "NHWC", palette=spec.argmax)
-        encoding, names = encoding._replace(images=images), ["image"]
-    if encoding.postprocess:
-        names = getattr(getattr(encoding.postprocess, "schema", None), "names", [])
-    if clashes := [name for name in names if name in kept or name == "id"]:
+        encoding = encoding._replace(images=images)
+    if clashes := [name for name in encoding.names if name in kept or name == "id"]:
         raise InputError(f"the output would have two columns named {clashes[0]!r}, since a result has that name too")
     return encoding, settings
 

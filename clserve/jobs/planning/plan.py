@@ -45,6 +45,7 @@ class JobPlan:
     batch_bytes: int  # of those inputs and their results
     read_bytes: int  # at which reading stops early
     sample: int  # the index of an input that can be read
+    sample_batch: tuple[RowSchema, int]  # its schema, and a number of rows that the model takes
     manifest: Manifest
 
     @property
@@ -97,7 +98,7 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
         input=source.origin, settings=settings, columns=output_schema, repository=model.repository, commit=model.commit
     )
     sizes = batch_size, batch_bytes, read_bytes
-    return JobPlan(spec, adapter, reader, encoding, *sizes, sample, manifest)
+    return JobPlan(spec, adapter, reader, encoding, *sizes, sample, (schema, rows), manifest)
 
 
 def _output_schema(adapted: AdaptedOp, rows: int, encoding: Encoding) -> OutputSchema:

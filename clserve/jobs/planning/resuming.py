@@ -75,8 +75,7 @@ def _read_parts(files: list[StoragePath], job: str, lease: Lease) -> _Parts:
     for file, index in parts.items():
         if isinstance(index, Exception):
             logger.warning("Moving %s to %s/, and doing its inputs again: %s", file, _DAMAGED, reason(index))
-            (lease.output / _DAMAGED).make_folder()
-            lease.commit(file, lease.output / _DAMAGED / file.name)
+            lease.move_aside(file, lease.output / _DAMAGED)
     return {file: index for file, index in parts.items() if isinstance(index, PartIndex)}
 
 
@@ -137,5 +136,4 @@ def _keep_only(parts: _Parts, keep: np.ndarray, lease: Lease) -> None:
         if rows.any():
             lease.publish(file, encode_rows_of(file, rows))
         else:
-            lease.check()
-            file.remove()
+            lease.remove(file)

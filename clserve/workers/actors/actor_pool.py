@@ -18,7 +18,7 @@ from clserve.workers.actors.hang_detector import HangDetector
 from clserve.workers.actors.placement import Placement
 from clserve.workers.metrics.collector import Metrics
 from clserve.workers.settings import Settings
-from clserve.workers.transport.messages import FailureReason, OverdueBatch, RunReport, Worker, timeout_error
+from clserve.workers.transport.messages import Compiling, FailureReason, OverdueBatch, RunReport, Worker, timeout_error
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +50,18 @@ class ActorPool:
         self.handles: dict[int, WorkerHandle] = {}  # by worker id, which a replacement inherits
         self.workers: tuple[Worker, ...] = ()  # the live ones. It is replaced whole, so any thread may read it.
         self.started = Future[None]()
+        self._compiling: set[int] = set()  # by worker id
+        self._compile_seconds = 0.0
         self._waiting_since = self._last_check = time.monotonic()
         self._clock = AwakeClock()
         self._warned_of_gpus = False
         self._backoff_until: dict[Placement, float] = {}  # placements at which no worker would start
         self._stopped: list[WorkerHandle] = []
+
+    @property
+    def compiling(self) -> Compiling:
+        """Any thread may read it."""
+        return Compiling(bool(self._compiling), self._compile_seconds)
 
     def start(self, placements: Sequence[Placement]) -> None:
         self._waiting_since = time.monotonic()
@@ -94,6 +101,7 @@ class ActorPool:
 
     def stop(self, handle: WorkerHandle) -> None:
         del self.handles[handle.id]
+        self._compiling.discard(handle.id)
         self._list_workers()
         if handle.ready and not self.workers:
             self._waiting_since = time.monotonic()
@@ -106,6 +114,8 @@ class ActorPool:
     def record_report(self, handle: WorkerHandle, report: RunReport) -> None:
         handle.hang_detector.batch_finished(self._clock.tick(), report.seconds.get("compute", 0))
         self._metrics.device_worked(handle.id, handle.worker.device.name, report)
+        self._compiling.discard(handle.id)
+        self._compile_seconds += report.compile_wait / len(self.workers)
 
     def check_timeouts(self) -> None:
         """Replaces workers that hang, and applies `start_timeout`."""
@@ -186,6 +196,7 @@ class ActorPool:
             self.replace(handle, "timeout", timeout_error(message.timeout), message.batch_id)
         else:
             handle.hang_detector.heartbeat(self._clock.tick(), message)
+            (self._compiling.add if message.compiling else self._compiling.discard)(handle.id)
             self._owner.on_heartbeat(handle.id)
             handle.watch(self.callback(handle, self._on_watch_reply))
 

@@ -72,7 +72,8 @@ class EngineActor:
             return RunReport(error=_picklable(error)), None
         with self._progress.working():
             try:
-                call = self._engine.prepare(op, batch, request.layout)
+                with self._progress.compiling():
+                    call = self._engine.prepare(op, batch, request.layout)
             except Exception as error:
                 return RunReport(error=_picklable(error), rows=rows), None
             shapes = (request.fingerprint, request.layout, *((x.shape, x.dtype) for x in each(batch)))
@@ -103,6 +104,7 @@ class EngineActor:
             seconds=outcome.seconds,
             programs=outcome.programs,
             memory_bytes=self._engine.memory_bytes,
+            compile_wait=self._progress.take_compile_wait(),
         )
         return report, None if late else outcome.result
 

@@ -61,22 +61,26 @@ class ProgressRecorder:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._state = Heartbeat()
-        self._working = 0
+        self._working = self._compiling = 0
+        self._compile_wait, self._changed_at = 0.0, time.monotonic()
         self._longest_seconds = LRUCache[Hashable, float](_MAX_SHAPES)
 
     def heartbeat(self) -> Heartbeat:
         with self._lock:
-            return self._state._replace(working=self._working > 0)
+            return self._state._replace(working=self._working > 0, compiling=self._waits_for_compiler)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        return self._counted(working=1, compiling=0)
+
+    def compiling(self) -> contextlib.AbstractContextManager[None]:
+        """For a batch that is already counted as working."""
+        return self._counted(working=0, compiling=1)
+
+    def take_compile_wait(self) -> float:
+        """The seconds since the last call in which the device was idle because of compiling."""
         with self._lock:
-            self._working += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._working -= 1
+            seconds, self._compile_wait = self._compile_wait, 0.0
+            return seconds
 
     def start(self, batch_id: int, shapes: Hashable, compiled: bool) -> None:
         """A run that follows compiling has no usual time, since a driver may finish compiling in the first launch."""
@@ -92,3 +96,23 @@ class ProgressRecorder:
     def record(self, shapes: Hashable, seconds: float) -> None:
         with self._lock:
             self._longest_seconds[shapes] = max(seconds, self._longest_seconds.get(shapes, 0))
+
+    @property
+    def _waits_for_compiler(self) -> bool:
+        return 0 < self._compiling == self._working
+
+    @contextlib.contextmanager
+    def _counted(self, working: int, compiling: int) -> Iterator[None]:
+        self._count(working, compiling)
+        try:
+            yield
+        finally:
+            self._count(-working, -compiling)
+
+    def _count(self, working: int, compiling: int) -> None:
+        with self._lock:
+            now = time.monotonic()
+            self._compile_wait += (now - self._changed_at) * self._waits_for_compiler
+            self._changed_at = now
+            self._working += working
+            self._compiling += compiling

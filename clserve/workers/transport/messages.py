@@ -44,6 +44,7 @@ class RunReport:
     seconds: Mapping[str, float] = field(default_factory=dict)
     programs: Mapping[str, int] = field(default_factory=dict)
     memory_bytes: int | None = None
+    compile_wait: float = 0  # seconds since the last report in which every batch there waited for the compiler
 
 
 class Heartbeat(NamedTuple):
@@ -51,6 +52,14 @@ class Heartbeat(NamedTuple):
     working: bool = False  # false with no batch, and while all batches still wait for their input
     on_device: int | None = None  # the id of the batch that is on the device
     usual_seconds: float | None = None  # the longest that its op has taken before on the same shapes
+    compiling: bool = False  # all of its batches wait for the compiler
+
+
+class Compiling(NamedTuple):
+    """How compiling holds up a pool's workers."""
+
+    now: bool = False
+    seconds: float = 0  # since the pool opened, on average over its workers
 
 
 class OverdueBatch(NamedTuple):

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 from clserve.workers.actors.watchdog import ProgressRecorder, Watchdog
 from tests.support.workload import wait_until
@@ -49,3 +50,25 @@ def test_only_a_warm_run_of_the_same_shapes_has_a_usual_time():
         recorder.start(1, shapes, compiled)
         usual.append(recorder.heartbeat().usual_seconds)
     assert usual == [2.0, None, None]
+
+
+def test_compiling_counts_only_while_no_other_batch_can_run(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr("clserve.workers.actors.watchdog.time", SimpleNamespace(monotonic=lambda: clock.now))
+    recorder, states = ProgressRecorder(), []
+
+    def wait(seconds):
+        clock.now += seconds
+        states.append(recorder.heartbeat().compiling)
+
+    wait(1)
+    with recorder.working():
+        with recorder.compiling():
+            wait(2)
+            with recorder.working():
+                wait(4)
+                with recorder.compiling():
+                    wait(8)
+        wait(16)
+    assert states == [False, True, False, True, False]
+    assert [recorder.take_compile_wait(), recorder.take_compile_wait()] == [10, 0]

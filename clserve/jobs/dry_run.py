@@ -1,0 +1,108 @@
+"""`--dry-run`: checks a job as far as that needs no worker, and describes it."""
+
+import os
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from clserve.cluster.sharing import cluster_to_join
+from clserve.errors import InputError
+from clserve.jobs.output.lease import DryRunLease
+from clserve.jobs.planning.plan import JobPlan
+from clserve.jobs.preparing import plan_job, resume_job
+from clserve.jobs.spec import JobSpec
+from clserve.jobs.storage import LocalPath, StoragePath, reason
+from clserve.jobs.storage.outages import retry
+from clserve.runtime.devices import devices, matching_devices
+
+_SHOWN_APART = {"version", "model", "input", "output", "dry_run", "labels", "preprocess", "postprocess"}
+
+
+@dataclass(frozen=True)
+class DryRunReport:
+    model: str
+    commit: str | None
+    input: str
+    output: str
+    total: int
+    already_done: int
+    options: dict[str, Any]  # those that are not at their defaults, whether the user or a repository set them
+    batch_size: int
+    model_inputs: dict[str, str]  # the dtype and shape of a row, for the first usable input
+    model_outputs: dict[str, str]
+    columns: list[str]
+    device: str | None  # None if the workers would be on a cluster
+
+    def in_words(self) -> str:
+        rows = {
+            "Model": self.model + f" at {self.commit}" * bool(self.commit),
+            "Input": f"{self.input}: {self.total:,} inputs, {self.total - self.already_done:,} to do",
+            "Options": " ".join(_as_flag(name, value) for name, value in self.options.items()),
+            "Batch size": str(self.batch_size),
+            "A row in": ", ".join(f"{name} {kind}".lstrip() for name, kind in self.model_inputs.items()),
+            "A row out": ", ".join(f"{name} {kind}" for name, kind in self.model_outputs.items()),
+            "Device": self.device,
+            "Output": self.output,
+            "Columns": ", ".join(self.columns),
+        }
+        lines = [f"{title + ':':12}{text}" for title, text in rows.items() if text]
+        return "\n".join([*lines, "This is a dry run: nothing was written."])
+
+
+def dry_run(spec: JobSpec, progress: bool, check_device: bool = True) -> DryRunReport:
+    folder, source, plan = planned = plan_job(spec)
+    spec = plan.spec  # with its repository's defaults
+    _check_writable(folder)
+    try:
+        stats = retry(f"read {folder}", partial(resume_job, planned, DryRunLease(folder), progress)).stats
+    except OSError as error:
+        raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
+    fields = {name: value for name, value in spec if value != JobSpec.model_fields[name].default}
+    hooks = {
+        name: getattr(fields[name], "__name__", fields[name]) for name in ("preprocess", "postprocess") & fields.keys()
+    }
+    schema, rows = plan.sample_batch
+    outputs = plan.adapter.adapt(schema, rows).outputs
+    return DryRunReport(
+        model=spec.model if isinstance(spec.model, str) else spec.model.label,
+        commit=plan.manifest.commit,
+        input=source.origin,
+        output=str(folder),
+        total=stats.total,
+        already_done=stats.already_done,
+        options={name: value for name, value in fields.items() if name not in _SHOWN_APART} | hooks,
+        batch_size=plan.batch_size,
+        model_inputs={name or "": f"{dtype} {shape}" for name, shape, dtype in schema},
+        model_outputs={name: f"{y.dtype} {y.stored_shape(spec.model_layout)[1:]}" for name, y in outputs.items()},
+        columns=_column_names(plan),
+        device=_local_device(spec) if check_device else None,
+    )
+
+
+def _check_writable(folder: StoragePath) -> None:
+    """An object store tells only on a write."""
+    if isinstance(folder, LocalPath):
+        nearest = next(
+            path for path in (Path(folder.path), *Path(folder.path).absolute().parents) if os.path.lexists(path)
+        )
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise InputError(f"cannot write to the output {folder}: {nearest} is not a writable folder")
+
+
+def _local_device(spec: JobSpec) -> str | None:
+    if cluster_to_join(spec.address) or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        return None
+    return matching_devices(spec.device, devices())[0].name
+
+
+def _column_names(plan: JobPlan) -> list[str]:
+    return ["id", *plan.encoding.kept, *(plan.encoding.names or ["and those of --postprocess"])]
+
+
+def _as_flag(name: str, value: Any) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    if isinstance(value, tuple):
+        value = ("x" if name in ("resize", "crop") else ",").join(map(str, value))
+    return flag if value is True else f"{flag} {value}"

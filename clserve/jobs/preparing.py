@@ -1,0 +1,57 @@
+"""The steps before a job computes: planning it, and finding what its output still lacks."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from clserve.errors import InputError
+from clserve.jobs.execution.input_queue import InputQueue
+from clserve.jobs.execution.pipeline import Job
+from clserve.jobs.output.failures import FailureLog
+from clserve.jobs.output.lease import Lease
+from clserve.jobs.output.manifest import read_manifest
+from clserve.jobs.output.writer import PartWriter
+from clserve.jobs.planning.changes import ChangeDetector
+from clserve.jobs.planning.defaults import with_defaults
+from clserve.jobs.planning.model import load_model
+from clserve.jobs.planning.plan import JobPlan, make_plan
+from clserve.jobs.planning.resuming import resume
+from clserve.jobs.sources.listing import open_source
+from clserve.jobs.sources.source import Source
+from clserve.jobs.spec import JobSpec
+from clserve.jobs.storage import StoragePath, locate, reason
+from clserve.jobs.storage.outages import retry
+from clserve.jobs.summary import JobStats
+from clserve.jobs.transforms.adapter import source_inputs
+
+
+class PlannedJob(NamedTuple):
+    folder: StoragePath
+    source: Source
+    plan: JobPlan
+
+
+def plan_job(spec: JobSpec) -> PlannedJob:
+    folder = locate(spec.output)
+    try:
+        earlier = retry(f"read {folder}", partial(read_manifest, folder))  # first, since listing can take minutes
+    except OSError as error:
+        raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
+    model = retry("read the model", partial(load_model, spec.model, spec.model_layout, earlier))
+    reading = with_defaults(spec, model)
+    source = retry("read the input", partial(open_source, reading, source_inputs(reading, model.op)))
+    return PlannedJob(folder, source, retry("read the input", partial(make_plan, spec, model, source)))
+
+
+def resume_job(planned: PlannedJob, lease: Lease, progress: bool) -> Job:
+    source, plan, spec = planned.source, planned.plan, planned.plan.spec
+    changes = ChangeDetector(source, lease, plan.reader.probes, spec.redo_changed, progress)
+    manifest, missing, schemas = resume(lease, plan.manifest, source, changes)
+    failures = FailureLog(lease, source, missing, spec.max_failed)  # which keeps the failures beyond the limit
+    total = min(len(source), spec.limit or len(source))
+    missing, failed = missing[missing < total], failures.earlier[failures.earlier < total]
+    queue = InputQueue(np.setdiff1d(missing, failed, assume_unique=True), failed, batch_size=plan.batch_size)
+    writer = PartWriter(lease.output, manifest.job, plan.encoding)
+    stats = JobStats(total, already_done=total - len(missing))
+    return Job(source, plan, manifest.columns, schemas, writer, lease, failures, queue, stats)
