@@ -15,7 +15,7 @@ import numpy as np
 from clserve.compiler.launch_list import LaunchList
 from clserve.errors import DeviceError
 from clserve.graph.target import Precision, Target, check_precision
-from clserve.graph.tiling.tiled import Tile, Tiled, with_size
+from clserve.graph.tiling.tiled import Tile, Tiled
 from clserve.ops import Op
 from clserve.ops.base import require_op
 from clserve.ops.batches import Batch, as_batch, check_batch, check_layout, each
@@ -115,12 +115,12 @@ class Engine:
         check_host_memory(sum(y.size * y.dtype.itemsize for y in each(results)))
         tiles, blank = op.tiles(x), np.zeros((), x.dtype)
         calls = {
-            size: self.prepare(op.op, np.broadcast_to(blank, with_size(x, size).stored_shape(layout)), layout)
-            for size in {tile.size for tile in tiles}
+            spec: self.prepare(op.op, np.broadcast_to(blank, spec.stored_shape(layout)), layout)
+            for spec in {tile.spec(x) for tile in tiles}
         }
         seconds = sum(call.compile_seconds for call in calls.values())
         programs = sum((call.programs for call in calls.values()), Counter[ProgramSource]())
-        parts = tuple((tile, calls[tile.size]) for tile in tiles)
+        parts = tuple((tile, calls[tile.spec(x)]) for tile in tiles)
         return PreparedCall([images], layout, SlicedPlan((), results, []), seconds, programs, parts)
 
     def prepare_launches(self, launch_list: LaunchList, inputs: list[np.ndarray], result: Spec) -> PreparedCall:

@@ -17,6 +17,8 @@ from clserve.ops.batches import Batch, Specs, each
 from clserve.ops.interface import infer, reference_of
 from clserve.ops.spec import Spec, image_shape
 
+_PIXELS_AT_ONCE = 1 << 20  # small tiles of several images run together, up to this
+
 _Positive = Annotated[int, Field(ge=1)]
 Pair = tuple[int, int]
 
@@ -43,6 +45,7 @@ class Span(NamedTuple):
 class Tile(NamedTuple):
     """Its methods take arrays whose last two axes are the height and the width."""
 
+    rows: slice  # of the batch
     down: Span
     across: Span
 
@@ -50,13 +53,16 @@ class Tile(NamedTuple):
     def size(self) -> Pair:
         return self.down.length, self.across.length
 
+    def spec(self, images: Spec) -> Spec:
+        return with_size(images, self.size).with_rows(len(range(images.shape[0])[self.rows]))
+
     def read(self, images: np.ndarray) -> np.ndarray:
-        pixels = images[..., self.down.source, self.across.source]
+        pixels = images[self.rows, :, self.down.source, self.across.source]
         pads = [(0, wanted - size) for wanted, size in zip(self.size, pixels.shape[2:], strict=True)]
         return pixels if self.size == pixels.shape[2:] else np.pad(pixels, [(0, 0), (0, 0), *pads], "reflect")
 
     def write(self, result: np.ndarray, whole: np.ndarray) -> None:
-        whole[..., self.down.target, self.across.target] = result[..., self.down.kept, self.across.kept]
+        whole[self.rows, ..., self.down.target, self.across.target] = result[..., self.down.kept, self.across.kept]
 
 
 class Tiled(Wrapper):
@@ -65,7 +71,11 @@ class Tiled(Wrapper):
     axes: tuple[TileAxis, TileAxis]
 
     def tiles(self, x: Spec) -> list[Tile]:
-        return list(itertools.starmap(Tile, itertools.product(self._spans(x, -2), self._spans(x, -1))))
+        down, across, groups = list(self._spans(x, -2)), list(self._spans(x, -1)), [slice(None)]
+        step = max(_PIXELS_AT_ONCE // (down[0].length * across[0].length), 1)
+        if step < x.shape[0] and self.op.rows_independent:
+            groups = [slice(start, start + step) for start in range(0, x.shape[0], step)]
+        return list(itertools.starmap(Tile, itertools.product(groups, down, across)))
 
     def _spans(self, x: Spec, axis: int) -> Iterator[Span]:
         """The last tile moves back to be as long as the others, or as nearly as the stride allows."""
@@ -96,7 +106,7 @@ class Tiled(Wrapper):
         return lengths(full)
 
     def _infer(self, x: Spec) -> Specs:
-        corner = Tile(*(list(self._spans(x, axis))[-1] for axis in (-2, -1)))
+        corner = Tile(slice(None), *(list(self._spans(x, axis))[-1] for axis in (-2, -1)))
         results = infer(self.op, with_size(x, corner.size))
         size = corner.down.target.stop, corner.across.target.stop
         if isinstance(results, dict):

@@ -57,6 +57,8 @@ class InputAdapter:
             raise InputError("--mean and --std are for a model with one input")
         if takes_dict(self._fed) and spec.tile:
             raise InputError("--tile is for a model with one input")
+        if spec.tile and spec.normalize and spec.model_layout == "NCHW":
+            raise InputError("--normalize would run along the width of each tile. Leave it out, or use --postprocess")
         if isinstance(last, Model):
             named_outputs(spec, model_outputs(last))
 
