@@ -13,7 +13,7 @@ from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.manifest import read_manifest
 from clserve.jobs.output.writer import PartWriter
 from clserve.jobs.planning.changes import ChangeDetector
-from clserve.jobs.planning.defaults import with_defaults
+from clserve.jobs.planning.defaults import for_listing
 from clserve.jobs.planning.model import load_model
 from clserve.jobs.planning.plan import JobPlan, make_plan
 from clserve.jobs.planning.resuming import resume
@@ -39,7 +39,7 @@ def plan_job(spec: JobSpec) -> PlannedJob:
     except OSError as error:
         raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
     model = retry("read the model", partial(load_model, spec.model, spec.model_layout, earlier))
-    reading = with_defaults(spec, model)
+    reading = for_listing(spec, model)
     source = retry("read the input", partial(open_source, reading, source_inputs(reading, model.op)))
     return PlannedJob(folder, source, retry("read the input", partial(make_plan, spec, model, source)))
 

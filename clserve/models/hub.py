@@ -77,7 +77,8 @@ class HubRepository(Repository):
         """The hub's cache does not tell a file that was never downloaded from one that does not exist. This does."""
         from huggingface_hub import constants
 
-        return Path(constants.HF_ASSETS_CACHE, "clserve", self._repo, f"{quote(revision, safe='')}.json")
+        folder = f"models--{self._repo.replace('/', '--')}"  # so that it is copied and removed with the files
+        return Path(constants.HF_HUB_CACHE, folder, ".clserve", f"{quote(revision, safe='')}.json")
 
     def _record(self, revision: str, listing: _Listing) -> None:
         file = self._record_file(revision)

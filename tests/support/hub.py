@@ -23,3 +23,9 @@ def model_file(repo_id, name):
         failure = error
     require(path, f"needs {name} of {repo_id} from the Hugging Face hub: {failure}")
     return path
+
+
+def repository(repo_id):
+    """Its name for clserve, and for its own library."""
+    folder = model_file(repo_id, "config.json").parent
+    return (str(folder),) * 2 if os.environ.get("CLSERVE_TEST_MODELS") else (f"hf://{repo_id}", repo_id)

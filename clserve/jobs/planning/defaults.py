@@ -5,74 +5,78 @@ import os
 from clserve.errors import InputError
 from clserve.jobs.planning.model import LoadedModel
 from clserve.jobs.spec import JobSpec
-from clserve.models.defaults import Refusal
-from clserve.models.defaults.text import TOKENIZER
+from clserve.models.defaults import Defaults, Refusal
+from clserve.models.defaults.text import tokenizer_file
 from clserve.models.loading import open_repository
 from clserve.ops.frozen import given_fields
 from clserve.specs.arguments import validated
 from clserve.specs.problems import at
 
-_GEOMETRY = {"resize", "crop", "crop_offset", "max_side"}
-_IMAGES = _GEOMETRY | {"interpolation", "mean", "std"}
-_TEXT = {"tokenizer", "max_length"}
+_RESIZING = {"resize", "max_side", "interpolation"}
+_GEOMETRY = {"resize", "max_side", "crop", "crop_offset"}
+_IMAGES = _RESIZING | _GEOMETRY | {"mean", "std"}
+_TEXT = {"tokenizer", "max_length", "preprocess"}
 _EMBEDDING = {"pooling", "normalize"}
 
 
-def with_defaults(spec: JobSpec, model: LoadedModel, holds: str | None = None) -> JobSpec:
-    """`spec` is the user's own. `holds` is what the inputs are, after any `--preprocess`, once that is known.
+def for_listing(spec: JobSpec, model: LoadedModel) -> JobSpec:
+    """Of the defaults, a source needs only to know whether its strings are text."""
+    is_text = "tokenizer" in model.defaults and spec.tokenizer is None
+    return spec.model_copy(update={"tokenizer": spec.model}) if is_text else spec
 
-    The result's `tokenizer` is the path of a file.
+
+def with_defaults(spec: JobSpec, model: LoadedModel, kind: str) -> JobSpec:
+    """`spec` is the user's own, and `kind` is what the inputs are after any `--preprocess`.
+
+    A repository as the `tokenizer` becomes the path of its file.
     """
-    given = given_fields(spec)
-    defaults = {name: model.defaults[name] for name in model.defaults.keys() - given - _unused(spec, model, holds)}
-    for name, value in sorted(defaults.items()):
-        if not isinstance(value, Refusal):
-            continue
-        is_input = name in _IMAGES | _TEXT
-        if (is_input and spec.preprocess) or (name in _IMAGES and holds is None):
-            del defaults[name]
-        else:
-            step, hook = ("preprocessing", "--preprocess") if is_input else ("postprocessing", "--postprocess")
-            raise InputError(
-                f"clserve cannot reproduce the {step} of {spec.model}: {value.reason}. "
-                f"Do that step in a function, with {hook}, or choose --{name} yourself"
-            )
+    given = {name: value for name, value in given_fields(spec).items() if value is not None}
     if spec.tokenizer:
-        given["tokenizer"] = _tokenizer_file(spec.tokenizer, model.commit if spec.tokenizer == spec.model else None)
+        commit = model.commit if spec.tokenizer == spec.model else None
+        if repository := open_repository(spec.tokenizer, commit):
+            given["tokenizer"] = os.fspath(tokenizer_file(repository))
+    wanted = model.defaults.keys() - given - _unused(spec, model, kind)
+    defaults = _reproducible(spec, {name: model.defaults[name] for name in sorted(wanted)})
+    if not defaults and not spec.tokenizer:
+        return spec
     with at(f"with the defaults of {spec.model}"):
-        return validated(JobSpec, defaults | given) if defaults or spec.tokenizer else spec
+        return validated(JobSpec, defaults | given)
 
 
-def _unused(spec: JobSpec, model: LoadedModel, holds: str | None) -> set[str]:
+def _reproducible(spec: JobSpec, defaults: Defaults) -> Defaults:
+    """Leaves to a hook the steps that clserve cannot do, and refuses the job if there is no hook for them."""
+    for has_hook, step in ((spec.preprocess, _RESIZING), (spec.postprocess, _EMBEDDING)):
+        if has_hook and any(isinstance(defaults.get(name), Refusal) for name in step):
+            defaults = {name: value for name, value in defaults.items() if name not in step}
+    # The first names the cause of the others.
+    for name in sorted(defaults, key=lambda name: name != "resize"):
+        if isinstance(refusal := defaults[name], Refusal):
+            step = "preprocess" if name in _IMAGES | _TEXT else "postprocess"
+            function = "a function that returns an array" if spec.preprocess and name in _IMAGES else "a function"
+            raise InputError(
+                f"clserve cannot reproduce the {step}ing of {spec.model}: {refusal.reason}. "
+                f"Do that step with --{step} and {function}" + f", or give --{name} yourself" * (name != step)
+            )
+    return defaults
+
+
+def _unused(spec: JobSpec, model: LoadedModel, kind: str) -> set[str]:
     unused = set[str]()
-    if holds not in (None, "images"):
+    if kind != "images":
         unused |= _IMAGES
-    if holds not in (None, "text") or _turns_off(spec, "tokenizer"):
+    if kind != "text":
         unused |= _TEXT
     if spec.letterbox or spec.tile:
         unused |= _GEOMETRY | ({"interpolation"} if spec.tile else set())
-    if isinstance(spec.resize, tuple) or _turns_off(spec, "resize"):
+    if isinstance(spec.resize, tuple):
         unused.add("max_side")
-    if _turns_off(spec, "crop"):
-        unused.add("crop_offset")
 
     # These ask for the model's own outputs.
-    named = set(spec.outputs or ()) - {"embedding"}
-    is_raw = named or spec.postprocess or spec.top_k or spec.softmax or spec.argmax or spec.images
-    if (is_raw and not spec.pooling) or _turns_off(spec, "pooling"):
+    is_raw = set(spec.outputs or ()) - {"embedding"} or spec.top_k or spec.softmax or spec.argmax or spec.images
+    if is_raw and not spec.pooling:
         unused |= _EMBEDDING
-    if (is_raw and "threshold" not in spec.model_fields_set) or _turns_off(spec, "detect"):
+    if (is_raw or spec.postprocess) and "threshold" not in spec.model_fields_set:
         unused.add("detect")
     if not (spec.top_k or spec.detect or "detect" in model.defaults.keys() - unused):
         unused.add("labels")
     return unused
-
-
-def _turns_off(spec: JobSpec, name: str) -> bool:
-    return name in spec.model_fields_set and getattr(spec, name) is None
-
-
-def _tokenizer_file(tokenizer: str, commit: str | None) -> str:
-    if (repository := open_repository(tokenizer, commit)) is None:
-        return tokenizer
-    return os.fspath(repository.path(repository.chosen_file or TOKENIZER))

@@ -23,7 +23,7 @@ def job_defaults(repository: Repository, inputs: list[str], outputs: list[str]) 
             defaults |= timm_defaults(config)
         elif "input_ids" in inputs:
             defaults |= text_defaults(repository, outputs)
-        elif config or "preprocessor_config.json" in repository.files:
+        else:
             defaults |= processor_defaults(repository)
         if labels := _labels(config, outputs):
             defaults["labels"] = labels

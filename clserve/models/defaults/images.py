@@ -25,17 +25,18 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     "Detr": {"size": 800, "max_size": 1333, "resample": 2, **_IMAGENET},
 }
 # For a configuration that does not name its processor.
-_BY_MODEL_TYPE = {name.lower(): name for name in _PROCESSORS} | {"dinov2": "Bit", "table-transformer": "Detr"}
-_BY_MODEL_TYPE |= dict.fromkeys(("convnextv2", "regnet", "resnet"), "ConvNext")
-_BY_MODEL_TYPE |= dict.fromkeys(("swin", "swinv2", "vit_mae", "vit_msn"), "ViT")
+_BY_MODEL_TYPE = {name.lower(): name for name in _PROCESSORS} | {"table-transformer": "Detr"}
+_BY_MODEL_TYPE |= dict.fromkeys(("dinov2", "focalnet", "hiera"), "Bit")
+_BY_MODEL_TYPE |= dict.fromkeys(("convnextv2", "cvt", "regnet", "resnet"), "ConvNext")
+_BY_MODEL_TYPE |= dict.fromkeys(("ijepa", "swin", "swinv2", "vit_mae", "vit_msn"), "ViT")
 
 
 def processor_defaults(repository: Repository) -> Defaults:
     nested = repository.config("processor_config.json").get("image_processor")
     given = nested or repository.config("preprocessor_config.json")
-    if not given:
-        return dict.fromkeys(("resize", "mean"), Refusal("it has no preprocessor_config.json"))
     model_type = repository.config().get("model_type")
+    if not given:  # which a model of transformers needs, and another ONNX file does not
+        return dict.fromkeys(("resize", "mean"), Refusal("it has no preprocessor_config.json")) if model_type else {}
     processor = given.get("image_processor_type") or given.get("feature_extractor_type")
     name = (
         processor.split("ImageProcessor")[0].split("FeatureExtractor")[0]
@@ -64,10 +65,12 @@ def _geometry(name: str, config: dict[str, Any]) -> Defaults:
     if config.get("do_center_crop") and name not in ("Segformer", "Detr"):  # which never crop
         size = config["crop_size"]
         sides = (size["height"], size["width"]) if isinstance(size, dict) else size
-        defaults["crop"] = Refusal("it crops twice") if "crop" in defaults else _compact(sides)
+        if defaults.setdefault("crop", _compact(sides)) != _compact(sides):
+            return defaults | {"resize": Refusal("it crops twice"), "crop": _compact(sides), "crop_offset": "floor"}
     if "crop" in defaults:
         defaults["crop_offset"] = "floor"
-    if config.get("pad_size") and config.get("do_pad", name == "Detr"):
+    pads = config.get("do_pad", name == "Detr" and config.get("pad_and_return_pixel_mask", True))
+    if pads and config.get("pad_size") and name not in ("ConvNext", "Segformer"):  # which never pad
         defaults["resize"] = Refusal("it pads images to a fixed size")
     return defaults
 

@@ -28,18 +28,16 @@ _UNSAFE_KEYS = "auto_map", "attn_implementation", "experts_implementation", "tra
 def weight_files(repository: Repository) -> list[str]:
     if _WEIGHTS in repository.files:
         return [_WEIGHTS]
-    shards = sorted(set(repository.config(_INDEX).get("weight_map", {}).values()))
-    return (
-        [_INDEX, *shards]
-        if shards and all(name.endswith(".safetensors") and "/" not in name for name in shards)
-        else []
-    )
+    places = repository.config(_INDEX).get("weight_map")
+    shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    are_safe = all(name.endswith(".safetensors") and "/" not in name for name in shards)
+    return [_INDEX, *shards] if shards and are_safe else []
 
 
 def cached_export(repository: Repository) -> tuple[Path, str, tuple[str, ...] | None]:
     """The ONNX file, the digest of what it was made from, and the names that its library has for its classes."""
     digest = None if repository.commit else _source_digest(repository)
-    entry = cache_folder() / "models" / f"{repository.commit or digest}-{_VERSION}"
+    entry = cache_folder() / "models" / f"{digest or f'{repository.label}-{repository.commit}'}-{_VERSION}"
     done = entry / "export"
     try:
         if not (done / MODEL).is_file():
@@ -74,8 +72,11 @@ def _config(repository: Repository) -> dict[str, object]:
         return {key: safe(item) for key, item in value.items() if not key.lstrip("_").startswith(_UNSAFE_KEYS)}
 
     config = dict(safe(repository.config()))  # type: ignore[call-overload]
-    # sentence-transformers loads the plain encoder, whichever head the configuration names.
-    if any(str(module).count(".Pooling'") for module in repository.config("modules.json", list)):
+    # sentence-transformers loads the plain encoder, whichever head the configuration names. A class of the
+    # repository's own keeps its name, so that it is refused.
+    modules = repository.config("modules.json", list)
+    pools = any(isinstance(module, dict) and str(module.get("type")).endswith(".Pooling") for module in modules)
+    if pools and "auto_map" not in repository.config():
         config["architectures"] = [name for name in config.get("architectures") or () if name.endswith("EncoderModel")]
     return dict(config)
 

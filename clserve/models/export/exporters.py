@@ -76,11 +76,10 @@ def export(module: Exportable, attempts: Sequence[Attempt], folder: Path) -> Non
             break
     if not correct:
         raise UnsupportedModel("; ".join(dict.fromkeys(map(summary, failures))))
-    scratch = list(folder.iterdir())
     for file in correct[0].iterdir():
         file.rename(folder / file.name)
-    for each in scratch:
-        shutil.rmtree(each)
+    for number in range(len(attempts)):
+        shutil.rmtree(folder / str(number), ignore_errors=True)
 
 
 def summary(error: BaseException) -> str:

@@ -49,16 +49,22 @@ def _transformers_model(source: Path, given: dict[str, Any]) -> tuple[Exportable
     if not (is_model or name == "AutoModel") or given.get("model_type") not in transformers.CONFIG_MAPPING:
         lack = f"transformers {transformers.__version__} has no {name} of the type {given.get('model_type')}"
         raise UnsupportedModel(f"{lack}, and a repository's own code is never run. {_BY_HAND}")
-    options = {"use_safetensors": True, "dtype": torch.float32, "output_loading_info": True}
+    options = {"use_safetensors": True, "trust_remote_code": False, "dtype": torch.float32, "output_loading_info": True}
     module, report = model_class.from_pretrained(source, **options)  # type: ignore[union-attr]
     # transformers gives random values to the weights that are missing.
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise UnsupportedModel(f"its weights lack {missing[0]}, which {type(module).__name__} needs")
     config, parameters = module.config, inspect.signature(module.forward).parameters
     settings = {"use_cache": False} if "use_cache" in parameters else {}
+    # A base model such as BERT is published with the head that it was trained with, and is mostly wanted without.
+    if keeps_states := name.endswith("ForMaskedLM"):
+        settings["output_hidden_states"] = True
 
     def call(inputs: Tensors) -> Tensors:
-        outputs = {key: y for key, y in module(**inputs, **settings, return_dict=True).items() if torch.is_tensor(y)}
+        result = module(**inputs, **settings, return_dict=True)
+        outputs = {key: y for key, y in result.items() if torch.is_tensor(y)}
+        if keeps_states:
+            return {"logits": result.logits, "last_hidden_state": result.hidden_states[-1]}
         if "logits" in outputs:  # a head's results, without the states that lead to them
             return {key: y for key, y in outputs.items() if key == "logits" or key.startswith("pred_")}
         return {key: y for key, y in outputs.items() if key != "pooler_output" or not report["missing_keys"]}

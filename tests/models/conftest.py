@@ -1,0 +1,15 @@
+import shutil
+
+import pytest
+
+from tests.jobs.conftest import backend, command, in_process, job_session, out, run  # noqa: F401
+
+
+@pytest.fixture(scope="module", autouse=True)
+def exports(tmp_path_factory):
+    """A file's tests share their exports, but none is left from an earlier run."""
+    folder = tmp_path_factory.mktemp("exports")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("clserve.models.export.cache.cache_folder", lambda: folder)
+        yield folder
+    shutil.rmtree(folder)  # pytest would keep its hundreds of megabytes for three runs
