@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Self
 
 from clserve.jobs.sources.columns import IMAGE_SIZE, matching
@@ -40,23 +40,37 @@ class Wanted(NamedTuple):
 
 
 def choose_format(
-    formats: Sequence[InputFormat], folder: StoragePath, names: Collection[str], wanted: Wanted
+    formats: Sequence[InputFormat],
+    folder: StoragePath,
+    names: Collection[str],
+    wanted: Wanted,
+    default: InputFormat | None = None,
 ) -> InputFormat | None:
+    """The commonest format that the options allow. Files with unknown extensions may be of the `default` one."""
     suffixes = Counter(map(suffix_of, names))
     counts = [(each, count) for each in formats if (count := sum(suffixes[suffix] for suffix in each.suffixes))]
     ranks = [(not wanted.rules_out(each), each not in _SECONDARY, each is SHARDS, count) for each, count in counts]
     if not ranks:
         return None
     chosen, _ = counts[ranks.index(max(ranks))]
+    has_unknown = sum(count for _, count in counts) < len(names)
+    if default and has_unknown and chosen in _SECONDARY and not wanted.rules_out(default):
+        return default
     if chosen is PARQUET and suffixes[".tar"] and not wanted.rules_out(SHARDS):
-        first = min(name for name in names if suffix_of(name) in PARQUET.suffixes)
-        return PARQUET if _can_feed_the_model(folder / first, wanted) else SHARDS
+        tables = sorted((name for name in names if suffix_of(name) in PARQUET.suffixes), key=_temporary_last)
+        return PARQUET if _can_feed_the_model((folder / name for name in tables), wanted) else SHARDS
     return chosen
 
 
-def _can_feed_the_model(parquet: StoragePath, wanted: Wanted) -> bool:
+def _temporary_last(name: str) -> tuple[bool, str]:
+    return "/_" in f"/{name}", name
+
+
+def _can_feed_the_model(parquet: Iterable[StoragePath], wanted: Wanted) -> bool:
     """Otherwise it only describes the shards beside it, as img2dataset's does."""
-    table = inspect_parquet(parquet, 0, ())
+    table = next((table for file in parquet if (table := inspect_parquet(file, 0, ())).groups), None)
+    if table is None:
+        return False
     if wanted.columns:
         return all(matching(name, table.schema.names) for name in wanted.columns)
     is_text = wanted.is_text and bool(matching("text", table.schema.names))

@@ -114,9 +114,9 @@ def _from_list(entries: Sequence[str], title: str, folders: Sequence[StoragePath
         if (first := folder / names[0]).kind():  # raises if access is denied
             raise InputError(f"the input lists folders, such as {first}. Name one folder, or a quoted glob with **")
         raise InputError(f"the input lists no file that exists. The first would be {first}")
-    if (chosen := choose_format(FORMATS, folder, names, wanted)) is None:
+    if all(map(_COMPRESSED.search, names)):
         _refuse_compressed(folder, names)
-    return FileListing(chosen or FORMATS[0], title, folder, files)
+    return FileListing(choose_format(FORMATS, folder, names, wanted, FORMATS[0]) or FORMATS[0], title, folder, files)
 
 
 def _refuse_compressed(folder: StoragePath, names: Iterable[str]) -> None:

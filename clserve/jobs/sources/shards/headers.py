@@ -2,6 +2,7 @@
 
 import posixpath
 import tarfile
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,7 +26,7 @@ MISSING, REPEATED, TOO_LARGE, NOT_A_FILE = range(-1, -5, -1)
 _IMAGE_EXTENSIONS = {suffix[1:] for suffix in IMAGES.suffixes}
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_PADDING_BYTES = 4 << 20  # tar fills its last record with zeros
-_COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"PK\3\4")
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"PK\3\4")
 COMPRESSED_ADVICE = "A compressed file can only be read from its start, so decompress it first"
 
 
@@ -38,28 +39,32 @@ def list_samples(file: ReadAhead, name: str, columns: Sequence[str]) -> ShardInd
     """A sample's members need not be next to each other, since `tar` packs a folder in no order."""
     from clserve.jobs.storage.arrow import texts
 
-    starts, found = dict[str, int](), dict[tuple[str, str], tuple[int, int, int]]()
+    rows, places, secondary = dict[str, int](), array("q"), set[int]()  # `places` has offsets and sizes
     for member in _members(file):
         folder, _, base = posixpath.normpath(member.name).rpartition("/")
-        stem, _, extension = base.partition(".")
+        stem, extension = base.partition(".")[0], base.partition(".")[2].lower()
         if (
             member.isdir()
             or not extension
             or any(is_hidden(part) for part in (*folder.split("/"), base) if part != "..")
         ):
             continue
-        key, last = f"{folder}/{stem}".lstrip("/"), extension.lower().rpartition(".")[2]
-        starts.setdefault(key, member.offset_data)
-        if (column := "data" if last in _IMAGE_EXTENSIONS else extension.lower()) in columns:
-            rank = int("." in extension)  # `cat.seg.png` is the image only if there is no `cat.jpg`
-            if (earlier := found.get((key, column))) is None or rank < earlier[0]:
-                found[key, column] = rank, member.offset_data, _size(member)
-            elif rank == earlier[0]:
-                found[key, column] = rank, earlier[1], REPEATED
-    rows = [[found.get((key, column), (0, start, MISSING))[1:] for column in columns] for key, start in starts.items()]
-    members, keys = np.array(rows, MEMBER).reshape(len(rows), len(columns)), list(starts)
-    order = np.argsort(members["offset"][:, 0], kind="stable")
-    return ShardIndex(texts(id_of_name(f"{name}/{keys[row]}") for row in order.tolist()), members[order])
+        key = f"{folder}/{stem}".lstrip("/")
+        if key not in rows:
+            rows[key] = len(rows)
+            places.extend((member.offset_data, MISSING) * len(columns))
+        if (column := "data" if extension.rpartition(".")[2] in _IMAGE_EXTENSIONS else extension) not in columns:
+            continue
+        at, is_secondary = 2 * (rows[key] * len(columns) + columns.index(column)), "." in extension
+        # `cat.seg.png` is the image only if there is no `cat.jpg`.
+        if places[at + 1] == MISSING or (at in secondary and not is_secondary):
+            places[at], places[at + 1] = member.offset_data, _size(member)
+            (secondary.add if is_secondary else secondary.discard)(at)
+        elif is_secondary == (at in secondary):
+            places[at + 1] = REPEATED
+    members = np.frombuffer(places, "i8,i8").astype(MEMBER).reshape(len(rows), len(columns))
+    order, keys = np.argsort(members["offset"][:, 0], kind="stable"), list(rows)
+    return ShardIndex(texts(id_of_name(f"{name}/{keys[row]}") for row in order), members[order])
 
 
 def _size(member: tarfile.TarInfo) -> int:

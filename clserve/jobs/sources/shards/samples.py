@@ -29,11 +29,12 @@ Sample: TypeAlias = list[bytes | None] | Exception  # the content of each column
 
 
 class SampleReader(NamedTuple):
-    columns: tuple[str, ...]  # those of the members. Every sample must have the first.
+    columns: tuple[str, ...]  # those of the members
     fields: dict[str, str]  # the column for each of a record's fields
     kept: "pa.Schema | None"
     kept_columns: tuple[str, ...]
     is_text: bool
+    needs_first: bool = True  # whether a sample fails without the first of `columns`
 
     def read(self, runs: Runs) -> Records:
         return self.records(self.samples(runs))
@@ -65,7 +66,8 @@ class SampleReader(NamedTuple):
         (start, _), (last, size), block = group[0, 0].item(), group[-1, 0].item(), b""
         block = read(start, last + max(size, 0) - start)
         for members in group.tolist():
-            sizes = [0 if size == MISSING and number else size for number, (_, size) in enumerate(members)]
+            sizes = [0 if size == MISSING else size for _, size in members]
+            sizes[0] = members[0][1] if self.needs_first else sizes[0]
             if (worst := min(sizes)) < 0:
                 column = self.columns[sizes.index(worst)]
                 yield InputError(_PROBLEMS[worst].format("image" if column == "data" else f".{column} member"))

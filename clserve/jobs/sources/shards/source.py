@@ -8,7 +8,7 @@ seeks from header to header. On S3 that takes a request for each sample, so shar
 import functools
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
@@ -23,13 +23,16 @@ from clserve.jobs.sources.shards.headers import COLUMNS, MISSING, ShardIndex, li
 from clserve.jobs.sources.shards.samples import PrefetchedSamples, Runs, Sample, SampleReader
 from clserve.jobs.sources.shards.spool import Spool
 from clserve.jobs.sources.source import FileListing, InputFormat, ReadTask, Source
-from clserve.jobs.storage import LocalPath, StoragePath, locate
+from clserve.jobs.storage import MANIFEST, LocalPath, StoragePath, locate
 from clserve.jobs.storage.read_ahead import ReadAhead
 
 if TYPE_CHECKING:
     from clserve.jobs.spec import JobSpec
 
 _SAMPLES_PER_THREAD = 256
+
+_Indexer = Callable[[str, TableFile, threading.Event], tuple[TableFile, ShardIndex]]
+_Listed = dict[str, tuple[TableFile, ShardIndex]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,30 +100,49 @@ class ShardSource(Source):
 
 def _open(listing: FileListing, spec: "JobSpec", model_inputs: Sequence[str]) -> ShardSource:
     holds, reader = _choose_columns(spec, model_inputs)
-    stored, spool = stored_index.load_indexes(locate(spec.output), reader.columns), Spool()
-    is_indexed = stored.keys() >= listing.stat_hashes.items()
+    output, spool = locate(spec.output), Spool()
+    stored = stored_index.load_indexes(output, reader.columns)
+    # With --limit, later shards are left unread, unless the output may have results for them.
+    limit = spec.limit if stored or not (output / MANIFEST).kind() else None
+    known = set(stored)
 
     def index(name: str, file: TableFile, stop: threading.Event) -> tuple[TableFile, ShardIndex]:
         if (name, file.stat_hash) in stored:
             return file, stored.pop((name, file.stat_hash))
         with file.path.open() as opened:
-            is_spooled = not isinstance(file.path, LocalPath) and spool.add(file.path, ReadAhead(opened, stop))
-            content = ReadAhead(spool.open(file.path) if is_spooled else opened, stop)
+            content = ReadAhead(opened, stop, is_local := isinstance(file.path, LocalPath))
+            if not is_local and spool.add(file.path, content):
+                content = ReadAhead(spool.open(file.path), stop, is_local=True)
             return file, list_samples(content, name, reader.columns)
 
-    listed = scan_files(listing, index)
+    listed = _list_first(listing, index, limit, {name for name, _ in known}) if limit else scan_files(listing, index)
     shards, indexes = map(list, zip(*listed.values(), strict=True))
+    is_indexed = known >= {(name, shard.stat_hash) for name, shard in zip(listed, shards, strict=True)}
     counts, members = [len(each.ids) for each in indexes], np.concatenate([each.members for each in indexes])
     if len(members) and (members["size"][:, 0] == MISSING).all():
-        lacking = "an image. For their text, give --tokenizer, or --input-column txt with --preprocess"
-        lacking = lacking if reader.columns[0] == "data" else f"a .{reader.columns[0]} member"
-        raise InputError(f"no sample in {listing.single_file or listing.origin} has {lacking}")
+        if spec.preprocess and not spec.input_column and (members["size"] != MISSING).any():
+            holds, reader = "rows", reader._replace(needs_first=False)
+        else:
+            lacking = "an image. For their text, give --tokenizer or --preprocess"
+            lacking = "an image, or a .txt, .json or .cls member" if spec.preprocess else lacking
+            lacking = lacking if reader.columns[0] == "data" else f"a .{reader.columns[0]} member"
+            raise InputError(f"no sample in {listing.single_file or listing.origin} has {lacking}")
     ids = pa.concat_arrays([each.ids for each in indexes])
     stat_hashes = np.repeat(np.array([shard.stat_hash for shard in shards], np.uint64), counts)
     starts = np.cumsum([0, *counts])
     return ShardSource(
         holds, listing.origin, ids, stat_hashes, reader, shards, [*listed], starts, members, spool, is_indexed
     )
+
+
+def _list_first(listing: FileListing, index: _Indexer, samples: int, earlier: Container[str]) -> _Listed:
+    """The first shards, which have that many samples, and those that `earlier` runs have listed."""
+    listed = _Listed()
+    for name, stat_hash in sorted(listing.stat_hashes.items()):
+        if samples > 0 or name in earlier:
+            listed |= scan_files(listing._replace(stat_hashes={name: stat_hash}), index)
+            samples -= len(listed[name][1].ids)
+    return listed
 
 
 def _choose_columns(spec: "JobSpec", inputs: Sequence[str]) -> tuple[Literal["images", "text", "rows"], SampleReader]:

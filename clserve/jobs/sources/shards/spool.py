@@ -13,7 +13,7 @@ from clserve.jobs.storage.read_ahead import ReadAhead
 
 MAX_BYTES = 8 << 30
 _SHARE_OF_FREE_SPACE = 4
-_REQUEST_BYTES = 8 << 20
+_REQUEST_BYTES = 4 << 20
 
 
 class Spool:

@@ -11,6 +11,7 @@ from clserve.errors import InputError
 from clserve.jobs.sources.access import TableFile, scan_files
 from clserve.jobs.sources.source import FileListing, Source
 from clserve.jobs.sources.tables.row_groups import RowGroup, Table
+from clserve.jobs.storage import LocalPath
 from clserve.jobs.storage.read_ahead import ReadAhead
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ def _line_count(text: str) -> int:
 def scan_tables(listing: FileListing, scan_file: Callable[[TableFile, ReadAhead], Table]) -> dict[str, Table]:
     def scanned(_: str, file: TableFile, stop: threading.Event) -> Table:
         with file.path.open() as opened:
-            return scan_file(file, ReadAhead(opened, stop))
+            return scan_file(file, ReadAhead(opened, stop, isinstance(file.path, LocalPath)))
 
     return scan_files(listing, scanned)
 
