@@ -2,6 +2,7 @@
 
 import io
 import json
+import tarfile
 
 import numpy as np
 import onnx
@@ -46,6 +47,18 @@ def write(folder, files):
         else:
             path.write_bytes(content if isinstance(content, bytes) else encoded(content))
     return folder
+
+
+def shard(members, **options):
+    """A tar file's bytes. `members` is a dict or pairs of names and pixels, text or bytes."""
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", **options) as archive:
+        for name, value in members.items() if isinstance(members, dict) else members:
+            content = (
+                value if isinstance(value, bytes) else value.encode() if isinstance(value, str) else encoded(value)
+            )
+            (member := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return file.getvalue()
 
 
 def photos(count, start=0):

@@ -29,7 +29,7 @@ def save(file, **columns):
     return file
 
 
-@pytest.fixture(params=["parquet"])
+@pytest.fixture(params=["parquet", "csv", "jsonl"])
 def file(request, tmp_path):
     return tmp_path / f"in/t.{request.param}"
 
