@@ -48,6 +48,8 @@ def resume_job(planned: PlannedJob, lease: Lease, progress: bool) -> Job:
     source, plan, spec = planned.source, planned.plan, planned.plan.spec
     changes = ChangeDetector(source, lease, plan.reader.probes, spec.redo_changed, progress)
     manifest, missing, schemas = resume(lease, plan.manifest, source, changes)
+    for name, content in source.caches().items():
+        lease.publish(lease.output / name, content)
     failures = FailureLog(lease, source, missing, spec.max_failed)  # which keeps the failures beyond the limit
     total = min(len(source), spec.limit or len(source))
     missing, failed = missing[missing < total], failures.earlier[failures.earlier < total]

@@ -92,7 +92,8 @@ def _finish(spec: JobSpec, job: Job, progress: bool, pool: Pool | None) -> None:
     if stats.compile_seconds >= _NOTABLE_SECONDS:
         logger.info("The rate leaves out %.1f s of compiling.", stats.compile_seconds)
     if rest := len(job.source) - stats.total:
-        logger.info("--limit left out %s inputs. The same command without it does the rest.", f"{rest:,}")
+        count = "at least " * job.source.is_partial + f"{rest:,}"
+        logger.info("--limit left out %s inputs. The same command without it does the rest.", count)
 
 
 def _execute(spec: JobSpec, job: Job, progress: bool, pool: Pool | None) -> None:

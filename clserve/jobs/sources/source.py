@@ -103,6 +103,11 @@ class Source(ABC):
         """The columns of `--keep-columns` that the source has, in that order."""
         return None
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether `--limit` ended the listing early."""
+        return False
+
     def settings(self) -> dict[str, Any]:
         """For the manifest: the format's own choices that affect the results."""
         return {}

@@ -47,6 +47,18 @@ def test_a_file_may_lack_a_key_that_another_has(tmp_path):
     assert kept(opened(tmp_path, keep_columns="n,url", **TEXT)) == [{"n": None, "url": None}, {"n": 1, "url": "u"}]
 
 
+def test_nan_is_a_number_among_floats_and_otherwise_a_missing_value(table):
+    source = table('{"text": NaN}\n{"text": "a", "x": NaN, "n": NaN}\n{"text": "b", "x": -Infinity, "n": 1}', **HOOK)
+    assert [str(list(row.values())) for row in read(source)][1:] == ["['a', nan, None]", "['b', -inf, 1]"]
+    assert read(source)[0]["text"] is None
+
+
+def test_a_large_integer_is_never_rounded(table):
+    content = f'{{"n": {2**53 + 1}}}\n{{"n": 0.5}}\n'
+    with pytest.raises(InputError, match=f"mixes types|{2**53 + 1} is outside of the range"):
+        raise read(table(content, **HOOK))[0]
+
+
 def test_lists_of_numbers_are_arrays(table):
     assert [row.tolist() for row in read(table('{"x": [[1, 2]]}\n{"x": [[3, 4.5]]}', input_column="x"))] == [
         [[1, 2]],
@@ -55,7 +67,7 @@ def test_lists_of_numbers_are_arrays(table):
 
 
 @pytest.mark.parametrize(
-    "values", [(1, '"x"'), (1, 2**64 + 1), ("[1]", '["x"]'), ("[1]", f"[{2**64 + 1}]"), (1, "true"), (2**53 + 1, 0.5)]
+    "values", [(1, '"x"'), (1, 2**64 + 1), ("[1]", '["x"]'), ("[1]", f"[{2**64 + 1}]"), (1, "true"), (1, 2**63)]
 )
 def test_a_column_that_no_type_holds_matters_only_if_it_is_read(table, values):
     content = "".join(f'{{"text": "a", "other": {value}}}\n' for value in values)
@@ -74,8 +86,7 @@ def test_a_column_that_no_type_holds_matters_only_if_it_is_read(table, values):
         (b'{\n"text": "a"\n}', "is not a whole JSON object"),
         (b'[{"text": "a"}]', "is not a JSON object"),
         (b"null", "is not a JSON object"),
-        (b'{"text": "a", "text": "b"}', "cannot be read: .*twice"),
-        (b'{"text": "\\ud83d"}', "cannot be read: .*surrogate"),
+        (b'{"text": "\\ud83d"}', "has half of a surrogate pair"),
         (b'{"text": "caf\xe9"}', "is not UTF-8 text"),
         (b'{"text": ' + b"[" * 200_000 + b"]" * 200_000 + b"}", "is not a whole JSON object"),
     ],

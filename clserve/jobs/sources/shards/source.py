@@ -44,6 +44,7 @@ class ShardSource(Source):
     members: np.ndarray
     spool: Spool
     is_indexed: bool  # whether the output has this listing already
+    unlisted: int  # shards
 
     def read_task(self, inputs: np.ndarray) -> ReadTask:
         return functools.partial(self.reader.read, self._runs(inputs))
@@ -57,6 +58,10 @@ class ShardSource(Source):
     @property
     def kept_schema(self) -> pa.Schema | None:
         return self.reader.kept
+
+    @property
+    def is_partial(self) -> bool:
+        return self.unlisted > 0
 
     def settings(self) -> dict[str, Any]:
         return {"input_column": list(self.reader.fields.values())}
@@ -129,17 +134,17 @@ def _open(listing: FileListing, spec: "JobSpec", model_inputs: Sequence[str]) ->
             raise InputError(f"no sample in {listing.single_file or listing.origin} has {lacking}")
     ids = pa.concat_arrays([each.ids for each in indexes])
     stat_hashes = np.repeat(np.array([shard.stat_hash for shard in shards], np.uint64), counts)
-    starts = np.cumsum([0, *counts])
+    starts, unlisted = np.cumsum([0, *counts]), len(listing.stat_hashes) - len(listed)
     return ShardSource(
-        holds, listing.origin, ids, stat_hashes, reader, shards, [*listed], starts, members, spool, is_indexed
+        holds, listing.origin, ids, stat_hashes, reader, shards, [*listed], starts, members, spool, is_indexed, unlisted
     )
 
 
 def _list_first(listing: FileListing, index: _Indexer, samples: int, earlier: Container[str]) -> _Listed:
-    """The first shards, which have that many samples, and those that `earlier` runs have listed."""
+    """The first shards, which have more than that many samples, and those that `earlier` runs have listed."""
     listed = _Listed()
     for name, stat_hash in sorted(listing.stat_hashes.items()):
-        if samples > 0 or name in earlier:
+        if samples >= 0 or name in earlier:
             listed |= scan_files(listing._replace(stat_hashes={name: stat_hash}), index)
             samples -= len(listed[name][1].ids)
     return listed

@@ -21,8 +21,8 @@ def field_of(table: Table, column: str) -> pa.Field:
     field = table.schema.field(find_column(column, table.schema.names, table.file.path))
     if field.type == MIXED:
         raise InputError(
-            f"the column {column!r} of {table.file.path} mixes types, such as text and numbers, or has integers of "
-            "more than 64 bits. Write them all as strings, or name other columns with --input-column"
+            f"the column {column!r} of {table.file.path} mixes types, such as text and numbers, or has integers "
+            "beyond int64. Write them all as strings, or name other columns with --input-column"
         )
     return field
 

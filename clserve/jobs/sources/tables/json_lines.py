@@ -1,12 +1,17 @@
-"""JSON Lines files. Each column has one type throughout a file, which the scan finds."""
+"""JSON Lines files. Each column has one type throughout a file, which the scan finds.
+
+Arrow parses most blocks. Python parses those that Arrow refuses or would round: with NaN, a line of over a megabyte,
+a column of several types or a very large integer.
+"""
 
 import contextlib
 import json
+import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
@@ -23,19 +28,22 @@ if TYPE_CHECKING:
     from clserve.jobs.spec import JobSpec
 
 _MAX_BRACKETS = 1000  # a line with more may be nested so deeply that it would overflow Arrow's stack
-_MAX_EXACT_INTEGER = 2**53  # Arrow makes doubles of integers that do not fit int64
+_LARGE_INTEGER = re.compile(r"[:,\[]\s*+-?\d{16}")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 _Types = dict[str, pa.DataType]
 
 
 @dataclass(frozen=True)
 class _JsonGroup(LineGroup):
+    is_for_arrow: bool
     types: tuple[tuple[str, pa.DataType], ...] = ()
 
     def batches(self, opened: BinaryIO, columns: tuple[str, ...]) -> Iterator[pa.RecordBatch]:
         types = dict(self.types)
         own = [find_column(name, list(types), self.file.path) for name in columns]
-        table = _parse(self.joined_rows(opened, _split), {name: types[name] for name in own})
+        parse = _parse if self.is_for_arrow else _parse_by_python
+        table = parse(self.joined_rows(opened, _split), {name: types[name] for name in own})
         yield from table.select(own).rename_columns(columns).to_batches()
 
 
@@ -49,6 +57,21 @@ def _parse(content: bytes, types: _Types | None = None) -> pa.Table:
     typed = {} if types is None else {"explicit_schema": pa.schema(types), "unexpected_field_behavior": "ignore"}
     one_block = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
     return pyarrow.json.read_json(pa.BufferReader(content), one_block, pyarrow.json.ParseOptions(**typed))
+
+
+def _parse_by_python(content: bytes, types: _Types) -> pa.Table:
+    rows = list(map(json.loads, content.strip().split(b"\n")))
+
+    def column(name: str, dtype: pa.DataType) -> pa.Array:
+        values = [row.get(name) for row in rows]
+        return pa.array(values if dtype == pa.float64() else _without_nan(values), dtype)
+
+    return pa.table({name: column(name, dtype) for name, dtype in types.items()})
+
+
+def _without_nan(values: list[Any]) -> list[Any]:
+    """pandas has NaN for a missing value of any type."""
+    return [None if type(value) is float and math.isnan(value) else value for value in values]
 
 
 def _open(listing: FileListing, spec: "JobSpec", model_inputs: Sequence[str]) -> Source:
@@ -67,26 +90,25 @@ def _typed(table: Table, everywhere: _Types) -> Table:
 
 
 def _scan(file: TableFile, opened: ReadAhead) -> Table:
-    types = _Types()
+    types, by_arrow = _Types(), list[bool]()
 
     def split_and_infer(text: str, is_last: bool) -> tuple[list[str], str]:
         lines, rest = _split(text, is_last)
         if lines:
-            _merge(types, (_types_by_arrow(lines) or _types_by_python(lines, text)).items())
+            found = _types_by_arrow(lines)
+            by_arrow.append(found is not None)
+            _merge(types, (_types_by_python(lines, text) if found is None else found).items())
         return lines, rest
 
     blocks = scan(opened, Span.of_text(opened), split_and_infer)
-    groups: list[RowGroup] = [_JsonGroup(file, len(lines), span.size, span) for span, lines in blocks]
+    groups: list[RowGroup] = [_JsonGroup(file, len(lines), span.size, span, by_arrow.pop()) for span, lines in blocks]
     return Table(file, pa.schema(types), groups)
 
 
 def _types_by_arrow(lines: list[str]) -> _Types | None:
-    """None for lines that need a closer look."""
-    if all(map(_is_plain_object, lines)):
+    if all(map(_is_plain_object, lines)) and not _LARGE_INTEGER.search(text := "\n".join(lines)):
         with contextlib.suppress(pa.ArrowException, ValueError):
-            table = _parse("\n".join(lines).encode())
-            doubles = [column.to_numpy() for column in table.columns if column.type == pa.float64()]
-            if len(table) == len(lines) and not any((np.abs(each) > _MAX_EXACT_INTEGER).any() for each in doubles):
+            if len(table := _parse(text.encode())) == len(lines):
                 return {field.name: _without_times(field.type) for field in table.schema}
     return None
 
@@ -109,23 +131,11 @@ def _types_by_python(lines: list[str], text: str) -> _Types:
             raise refusal(line, f"is not a whole JSON object: {getattr(error, 'msg', reason(error))}") from None
         if not isinstance(row, dict):
             raise refusal(line, "is not a JSON object. JSON Lines has one on each line, with no list around them")
+        if _SURROGATE.search(line) and re.search("[\ud800-\udfff]", json.dumps(row, ensure_ascii=False)):
+            raise refusal(line, "has half of a surrogate pair, from \\ud800 to \\udfff, which is no character")
         for name, value in row.items():
             columns.setdefault(name, []).append(value)
-    types = {name: _type_of(values) for name, values in columns.items()}
-    usable = {name: dtype for name, dtype in types.items() if dtype != MIXED}
-    if _error_in("\n".join(lines), usable):
-        for line in lines:
-            if problem := _error_in(line, usable):
-                raise refusal(line, f"cannot be read: {problem.removesuffix(' in row 0')}")
-    return types
-
-
-def _error_in(text: str, types: _Types) -> str | None:
-    try:
-        _parse(text.encode(), types)
-    except (pa.ArrowException, ValueError) as error:
-        return reason(error)
-    return None
+    return {name: _type_of(_without_nan(values)) for name, values in columns.items()}
 
 
 def _type_of(values: list[Any]) -> pa.DataType:
