@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,21 +10,18 @@ from pydantic import BeforeValidator, Field, InstanceOf, PlainValidator, field_v
 
 from clserve.errors import SpecError
 from clserve.graph.target import Precision
+from clserve.jobs.combinations import check_complete, check_conflicts
 from clserve.jobs.storage import is_uri
 from clserve.ops import Normalize, Op
 from clserve.ops.frozen import Frozen
 from clserve.ops.spec import Layout
 from clserve.specs.arguments import validated
 from clserve.specs.problems import Entries, at, brief
-from clserve.specs.syntax import parse_file
+from clserve.specs.syntax import SPEC_SUFFIXES, parse_file
 from clserve.workers.settings import Settings
 
 VERSION = 1
-_PATHS = ("model", "input", "output", "labels")
-_EXCLUDED = {
-    "detect": ("top_k", "images", "softmax", "normalize", "pooling", "argmax", "tile"),
-    "tile": ("top_k", "pooling", "tokenizer"),
-}
+_PATHS = ("model", "input", "output", "labels", "tokenizer", "preprocess", "postprocess")
 
 
 def _path(value: object) -> str:
@@ -51,6 +47,21 @@ def _labels(value: object) -> str | tuple[str, ...]:
     return tuple(map(str, value)) if isinstance(value, list | tuple) else _path(value)
 
 
+def _hook(value: object) -> object:
+    if callable(value):
+        return value
+    where, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+    if not (_is_dotted_name(name) and (where.endswith(".py") or _is_dotted_name(where))):
+        raise ValueError(f"expected module:function or file.py:function, got {brief(value)}")
+    if is_uri(where):
+        raise ValueError(f"the file must be on this machine, got {brief(where)}")
+    return value
+
+
+def _is_dotted_name(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
 def _size(value: object) -> int | tuple[int, int]:
     sides: Any = re.split(r"\s*[xX\N{MULTIPLICATION SIGN},]\s*", value.strip()) if isinstance(value, str) else value
     sides = list(sides) if isinstance(sides, list | tuple) else [sides]
@@ -70,7 +81,7 @@ _Size = Annotated[int | tuple[int, int], BeforeValidator(_size)]
 _Number = Annotated[float, Field(allow_inf_nan=False)]
 _Numbers = Annotated[tuple[_Number, ...], Field(min_length=1), BeforeValidator(_items)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
-_Hook = str | Callable[..., Any]
+_Hook = Annotated[str | Callable[..., Any], BeforeValidator(_hook)]
 _Names = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_items)]
 
 
@@ -160,21 +171,9 @@ class JobSpec(Frozen):
     def _check(self) -> Self:
         Settings(**pool_arguments(self))
         validated(Normalize, {"mean": self.mean or 0, "std": self.std or 1})
-        if self.top_k and self.images:
-            raise ValueError("top_k is for a classifier, and images for an image-to-image model. Give one of them")
-        if self.letterbox and (self.resize or self.crop or self.max_side):
-            raise ValueError("letterbox sets an image's size by itself. Give it without resize, crop and max_side")
-        if self.argmax and self.top_k:
-            raise ValueError("argmax leaves no scores for top_k. Give one of them")
-        if self.argmax and self.images == "jpg":
-            raise ValueError("JPEG would blur argmax's class numbers. Write the images as png")
-        if self.overlap and not self.tile:
-            raise ValueError("overlap is the context around each tile, and tile is not given")
-        if self.tile and self.tile <= 2 * self.overlap:
-            raise ValueError(f"a tile includes its overlap on both sides, so it must be over {2 * self.overlap}")
-        for name, others in _EXCLUDED.items():
-            if getattr(self, name) and (other := next(filter(partial(getattr, self), others), None)):
-                raise ValueError(f"{name} and {other} do not go together. Give one of them")
+        check_conflicts(self)
+        if not _may_be_repository(self.model):
+            check_complete(self)
         if self.image_range[0] >= self.image_range[1]:
             raise ValueError(f"image_range is the value of black and then that of white, got {self.image_range}")
         return self
@@ -182,6 +181,10 @@ class JobSpec(Frozen):
 
 def pool_arguments(spec: JobSpec) -> dict[str, Any]:
     return {"max_retries": 2} | {name: value for name, value in spec if name in Settings.__dataclass_fields__}
+
+
+def _may_be_repository(model: str | Op) -> bool:
+    return isinstance(model, str) and (model.startswith("hf://") or not model.endswith((".onnx", *SPEC_SUFFIXES)))
 
 
 def _read_fields(file: Path) -> Entries:
@@ -201,4 +204,8 @@ def _resolved(value: object, field: str, folder: Path) -> object:
         return [_resolved(item, "item", folder.absolute()) for item in value]
     if not isinstance(value, str) or not value or is_uri(value) or value.startswith("~/"):
         return value
+    if field in ("preprocess", "postprocess") and not value.rpartition(":")[0].endswith(".py"):
+        module, _, name = value.rpartition(":")
+        file = folder / f"{module}.py"
+        return f"{file}:{name}" if module.isidentifier() and file.is_file() else value
     return str(folder / value)

@@ -87,7 +87,7 @@ class Pipeline:
         self._prefetcher = ThreadPoolExecutor(1, "clserve-prefetch")  # one thread, which keeps its position in the file
         self._prefetched = deque[Chunk]()
         self._computing: set[Future[Any]] = set()
-        self._buffer = WriteBuffer()
+        self._buffer = WriteBuffer(job.plan.writes_with_hook)
         self._committer = ThreadPoolExecutor(_COMMIT_THREADS, "clserve-commit")
         self._uncommitted = deque[_StagedPart]()
         self._backoff = {stage: Backoff(f"write to {job.lease.output}") for stage in ("write", "commit")}
@@ -308,6 +308,7 @@ class Pipeline:
         elif not isinstance(outcome := future.result(), OSError):
             self._backoff["write"].succeeded()
             self._job.stats.task_seconds.update(writing=outcome.seconds)
+            self._buffer.record_write(part.rows, outcome.seconds)
             self._on_staged(part, staged, outcome)
         elif is_transient(outcome):
             self._buffer.put_back(part)

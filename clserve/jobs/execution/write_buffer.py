@@ -10,6 +10,8 @@ from clserve.jobs.execution.input_queue import Chunk
 
 _PART_BYTES = 32 << 20
 _PART_ROWS = 1 << 18
+# One task calls a hook for all the rows of a part. So a slow hook gets smaller parts, which are written in parallel.
+_FIRST_HOOKED_ROWS, _HOOK_SECONDS = 1024, 10.0
 # A crash loses the buffered results. They are flushed after a twentieth of the job's time so far, within limits.
 _FLUSH_SHARE, _MIN_FLUSH_SECONDS, _MAX_FLUSH_SECONDS = 0.05, 1.0, 60.0
 
@@ -35,10 +37,6 @@ class PendingPart:
     started: float = field(default_factory=time.monotonic)
     crashes: int = 0  # of the processes that wrote it, or the part that it was split from
 
-    @property
-    def is_full(self) -> bool:
-        return self.nbytes >= _PART_BYTES or self.rows >= _PART_ROWS or self.crashes > 0
-
     def halves(self) -> list["PendingPart"]:
         first, half = self.batches[0], len(self.batches) // 2
         lone = [first.select(0, self.rows // 2)], [first.select(self.rows // 2)]
@@ -51,7 +49,9 @@ class PendingPart:
 class WriteBuffer:
     """Keeps each node's results apart, so that a part is written on the node that holds them."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_hook: bool = False) -> None:
+        self._has_hook = has_hook
+        self._max_rows = _FIRST_HOOKED_ROWS if has_hook else _PART_ROWS
         self._parts: dict[str | None, list[PendingPart]] = {}
         self._started = time.monotonic()
 
@@ -64,11 +64,18 @@ class WriteBuffer:
 
     def add(self, node: str | None, batch: ComputedBatch, nbytes: int) -> None:
         parts = self._parts.setdefault(node, [])
-        if not parts or parts[-1].is_full:
+        if not parts or self._is_full(parts[-1]):
             parts.append(PendingPart(node))
         parts[-1].batches.append(batch)
         parts[-1].nbytes += nbytes
         parts[-1].rows += len(batch.ledger)
+
+    def record_write(self, rows: int, seconds: float) -> None:
+        if self._has_hook:
+            self._max_rows = int(rows * _HOOK_SECONDS / max(seconds, 1e-3))
+
+    def _is_full(self, part: PendingPart) -> bool:
+        return part.nbytes >= _PART_BYTES or part.rows >= min(self._max_rows, _PART_ROWS) or part.crashes > 0
 
     def put_back(self, part: PendingPart) -> None:
         self._parts.setdefault(part.node, []).insert(0, part)
@@ -76,7 +83,8 @@ class WriteBuffer:
     def due(self, *, flush: bool) -> list[str | None]:
         """The nodes whose first part should be written now."""
         cutoff = time.monotonic() - self.flush_seconds
-        return [node for node, parts in self._parts.items() if flush or parts[0].is_full or parts[0].started < cutoff]
+        firsts = {node: parts[0] for node, parts in self._parts.items()}
+        return [node for node, part in firsts.items() if flush or self._is_full(part) or part.started < cutoff]
 
     def take(self, node: str | None) -> PendingPart:
         part = self._parts[node].pop(0)

@@ -13,7 +13,11 @@ from clserve.jobs.storage.path import is_hidden
 from clserve.jobs.transforms.columns import OutputSchema
 
 FORMAT = "clserve job output"
-VERSION = 1
+VERSION = 2
+# An output with no other settings has version 1, so that earlier releases can resume it.
+_VERSION_1_SETTINGS = {"model", "inputs", "id_type", "outputs", "labels", "batch_size", "input_column", "id_column"}
+_VERSION_1_SETTINGS |= {"resize", "crop", "interpolation", "mean", "std", "model_layout", "input_layout"}
+_VERSION_1_SETTINGS |= {"top_k", "images", "image_range", "precision"}
 _DIGESTS = {"model": "model is", "labels": "labels are", "tokenizer": "tokenizer is"}
 _DIGESTS |= {hook: f"{hook} function is" for hook in ("preprocess", "postprocess")}
 _IGNORED = (".DS_Store", ".keep", ".gitkeep")
@@ -21,7 +25,7 @@ _IGNORED = (".DS_Store", ".keep", ".gitkeep")
 
 class Manifest(BaseModel):
     format: str = FORMAT
-    version: int = VERSION
+    version: int = 1
     input: str
     settings: dict[str, Any]  # what the results depend on, besides the inputs. Defaults are left out.
     columns: OutputSchema
@@ -43,6 +47,10 @@ class Manifest(BaseModel):
 
         pairs = {name: (self.settings.get(name), later.settings.get(name)) for name in self.settings | later.settings}
         return [describe(name, before, now) for name, (before, now) in pairs.items() if before != now]
+
+
+def version_for(settings: dict[str, Any]) -> int:
+    return 1 if settings.keys() <= _VERSION_1_SETTINGS else VERSION
 
 
 def read_manifest(folder: StoragePath) -> Manifest | None:

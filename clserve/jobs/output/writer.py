@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from clserve.jobs.output.parts import encode_part
+from clserve.jobs.sources.columns import IMAGE_SIZE
 from clserve.jobs.storage import StoragePath
 from clserve.jobs.storage.arrow import numbers, texts
 from clserve.jobs.transforms.batching import RowMetadata
@@ -85,14 +86,22 @@ class PartWriter:
 
     def _id_and_kept(self, batch: _Batch) -> pa.RecordBatch:
         ids = batch.ids.cast(pa.string()) if batch.ids.type == pa.large_string() else batch.ids
-        kept: Any = batch.metadata.kept
-        return pa.RecordBatch.from_arrays([ids, *(kept[n] for n in self.encoding.kept)], ["id", *self.encoding.kept])
+        kept, sizes, _ = batch.metadata
+        columns = {}
+        if sizes is not None:
+            columns = {name: numbers(sides, sides > 0) for name, sides in zip(IMAGE_SIZE, sizes.T, strict=True)}
+        if kept is not None:  # a table's own `width` or `height` is copied like any other column
+            columns |= zip(kept.schema.names, kept.columns, strict=True)
+        return pa.RecordBatch.from_arrays([ids, *map(columns.get, self.encoding.kept)], ["id", *self.encoding.kept])
 
     def _rows(self, batches: list[_Batch]) -> Iterator[tuple[dict[str, np.ndarray], dict[str, Any]]]:
-        for ids, outputs, (kept, lengths) in batches:
-            rows = [{}] * len(ids) if kept is None else kept.to_pylist()
-            arrays = self.encoding.columns.rows(outputs, lengths)
-            yield from ((own, {"id": id_, **row}) for own, id_, row in zip(arrays, ids.to_pylist(), rows, strict=True))
+        for ids, outputs, (kept, sizes, lengths) in batches:
+            rows = [{"id": each} for each in ids.to_pylist()]
+            for row, columns in zip(rows, [] if kept is None else kept.to_pylist(), strict=False):
+                row |= columns
+            for row, (width, height) in zip(rows, [] if sizes is None else sizes.tolist(), strict=False):
+                row |= {"width": width or None, "height": height or None}
+            yield from zip(self.encoding.columns.rows(outputs, lengths), rows, strict=True)
 
     def _results(self, batch: _Batch, staged: StoragePath) -> pa.RecordBatch:
         if encoder := self.encoding.images:

@@ -70,6 +70,8 @@ def _unused(spec: JobSpec, model: LoadedModel, kind: str) -> set[str]:
         unused |= _GEOMETRY | ({"interpolation"} if spec.tile else set())
     if isinstance(spec.resize, tuple):
         unused.add("max_side")
+    if spec.postprocess or spec.images:
+        unused.add("fixed_size")
 
     # These ask for the model's own outputs.
     is_raw = set(spec.outputs or ()) - {"embedding"} or spec.top_k or spec.softmax or spec.argmax or spec.images

@@ -19,9 +19,6 @@ _FEWEST_LISTED_BOXES = 100  # of the heads that have a row for each box, such as
 
 
 def plan_detector(spec: JobSpec, preprocessing: Preprocessing, labels: _Labels) -> Detector | None:
-    for name, formats in (("threshold", ("detr", "yolo")), ("iou", ("yolo",))):
-        if spec.detect not in formats and getattr(spec, name) != JobSpec.model_fields[name].default:
-            raise InputError(f"--{name} is for --detect {' or '.join(formats)}")
     if not spec.detect:
         return None
     # DETR's boxes are fractions of the image, so they do not depend on the size that a hook gives it.

@@ -57,15 +57,13 @@ def _columns(spec: JobSpec, preprocessing: Preprocessing) -> ColumnEncoder:
     outputs = tuple(adapter.adapt(schema, rows).outputs)
     if (spec.top_k or spec.images) and len(outputs) > 1:
         raise InputError(f"--top-k and --images take one output. Choose it from {list(outputs)} with --outputs")
-    if spec.labels is not None and not (spec.top_k or spec.detect):  # not in `JobSpec`: a repository may set `detect`
-        raise InputError("labels name the classes of detect or of top_k, which is not given")
     order = _ORDERS.get((adapter.layout, spec.model_layout), (0, 1, 2, 3))
     labels = None if spec.labels is None else load_labels(spec.labels)
     columns = ColumnEncoder(outputs, order, spec.top_k, labels, channels_last=spec.model_layout == "NHWC")
     if preprocessing.text:
         columns = columns._replace(token_axes=token_axes(preprocessing.text, adapter, rows))
         _check_padding_is_ignored(spec, preprocessing)
-    if spec.fixed_size and not (spec.top_k or spec.images or spec.postprocess or spec.detect):
+    if spec.fixed_size and not spec.detect:  # whose boxes have a fixed size anyway
         found = fixed_sizes(adapter, schema, rows, preprocessing.kind == "images")
         for name, axes in columns.token_axes.items():
             found[name] = tuple(None if axis in axes else size for axis, size in enumerate(found[name], 1))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clserve.errors import InputError
-from clserve.jobs.output.manifest import Manifest
+from clserve.jobs.combinations import check_complete, is_set
+from clserve.jobs.output.manifest import Manifest, version_for
 from clserve.jobs.output.writer import Encoding
 from clserve.jobs.planning.defaults import with_defaults
 from clserve.jobs.planning.encoding import plan_encoding
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 _BATCH_BYTES = 8 << 20  # of a batch or of its result, unless the user gives a batch size
 _READ_BYTES = 64 << 20  # a read task stops early here, in case its inputs are larger than the sample
 _MAX_FILES, _MAX_ROWS = 64, 2048
+_MAX_HOOKED_ROWS = 256  # a hook may be slow, and the rows of a batch go through it in one task
 _MAX_TEXTS = 16384  # for a read task to sort by length
 _TEXT_BATCH_BYTES, _TEXT_TASK_BYTES = 32 << 20, 256 << 20  # of results, which are large if they are for each token
 # The fields that change the results, if they are not at their defaults.
@@ -67,6 +69,7 @@ class JobPlan:
 def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     hook, kind = load_preprocess(spec, model.op, source)
     spec = with_defaults(spec, model, kind)
+    check_complete(spec)
     measured = set(IMAGE_SIZE).intersection(spec.keep_columns or ()) - {each.name for each in source.kept_schema or ()}
     wants_sizes = bool(measured or spec.postprocess or spec.detect)
     preprocessing = plan_preprocessing(spec, model.op, source, hook, kind, wants_sizes)
@@ -95,7 +98,12 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     reader = BatchReader(preprocessing.function, batcher, source.probes(sample), keeps_sizes, has_metadata)
     settings = json.loads(json.dumps(settings))  # as they will be read back
     manifest = Manifest(
-        input=source.origin, settings=settings, columns=output_schema, repository=model.repository, commit=model.commit
+        version=version_for(settings),
+        input=source.origin,
+        settings=settings,
+        columns=output_schema,
+        repository=model.repository,
+        commit=model.commit,
     )
     sizes = batch_size, batch_bytes, read_bytes
     return JobPlan(spec, adapter, reader, encoding, *sizes, sample, (schema, rows), manifest)
@@ -117,11 +125,12 @@ def _sized_for_results(text: TextBatcher, longest_row_bytes: int, min_rows: int)
 def _batch_size(spec: JobSpec, row_bytes: int, fixed_rows: int | None, is_slow: bool) -> int:
     if fixed_rows and spec.batch_size not in (None, fixed_rows):
         raise InputError(f"the model takes batches of exactly {fixed_rows}, but --batch-size is {spec.batch_size}")
-    rows = min(max(_BATCH_BYTES // max(row_bytes, 1), 1), _MAX_FILES if is_slow else _MAX_ROWS)
+    limit = _MAX_FILES if is_slow else _MAX_HOOKED_ROWS if spec.preprocess else _MAX_ROWS
+    rows = min(max(_BATCH_BYTES // max(row_bytes, 1), 1), limit)
     return fixed_rows or spec.batch_size or 1 << rows.bit_length() - 1  # a power of two
 
 
 def _settings(spec: JobSpec, model: LoadedModel, source: Source) -> dict[str, Any]:
-    changed = {name: value for name, value in spec if name in _SETTINGS and value != JobSpec.model_fields[name].default}
+    changed = {name: value for name, value in spec if name in _SETTINGS and is_set(spec, name)}
     id_type = str(source.ids.type).removeprefix("large_")
     return {"model": model.digest, "inputs": source.holds, "id_type": id_type, **changed, **source.settings()}

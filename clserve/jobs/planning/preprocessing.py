@@ -18,7 +18,9 @@ from clserve.jobs.transforms.text import TextBatcher, read_text
 from clserve.ops import Op
 from clserve.ops.interface import named_inputs, takes_doubles
 
-_FIELDS = {"images": ("resize", "crop", "max_side", "letterbox"), "text": ("tokenizer", "max_length")}
+# The options that only some kinds of input have a use for.
+_KINDS: dict[str, tuple[str, ...]] = dict.fromkeys(("resize", "crop", "max_side", "letterbox"), ("images",))
+_KINDS |= dict.fromkeys(("mean", "std", "tile", "images"), ("images", "arrays")) | {"tokenizer": ("text",)}
 
 
 class Preprocessing(NamedTuple):
@@ -56,7 +58,8 @@ def plan_preprocessing(
     measures = wants_sizes and source.holds == "images" and kind != "images"
 
     def after_hook(decoder: Any) -> Preprocessor:
-        return HookThenDecoder(hook, kind, decoder, inputs, spec.max_pixels if measures else None) if hook else decoder
+        max_pixels = spec.max_pixels if measures else None
+        return HookThenDecoder(hook, kind, decoder, inputs, max_pixels, bool(spec.detect)) if hook else decoder
 
     if kind == "images":
         images = ImageDecoder(Geometry.of_job(spec), spec.interpolation, spec.max_pixels)
@@ -78,10 +81,10 @@ def plan_preprocessing(
 
 
 def _check_fields(spec: JobSpec, kind: str) -> None:
-    for other, names in _FIELDS.items():
-        if other != kind and (flags := [f"--{name.replace('_', '-')}" for name in names if getattr(spec, name)]):
+    for name, kinds in _KINDS.items():
+        if kind not in kinds and getattr(spec, name):
             found = f"--preprocess gives {kind}" if spec.preprocess else f"the input is {kind}"
-            raise InputError(f"options such as {flags[0]} are for {other}, but {found}")
+            raise InputError(f"options such as --{name.replace('_', '-')} are for {' or '.join(kinds)}, but {found}")
 
 
 def _in_any_mode(pixels: Any) -> list[RowSchema]:

@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 
-def numbers(values: np.ndarray) -> pa.Array:
-    """All of the values, in C order."""
+def numbers(values: np.ndarray, is_valid: np.ndarray | None = None) -> pa.Array:
+    """All of the values, in C order. They are null outside the mask `is_valid`."""
     flat = np.ascontiguousarray(values).reshape(-1)
     data = np.packbits(flat, bitorder="little") if flat.dtype == bool else flat
-    return pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(data)])
+    validity = None if is_valid is None else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [validity, pa.py_buffer(data)])
 
 
 def texts(values: Iterable[str]) -> pa.Array:

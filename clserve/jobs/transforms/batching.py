@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from clserve.jobs.sources.access import detect_outages
+from clserve.jobs.sources.columns import IMAGE_SIZE
 from clserve.jobs.sources.source import ReadTask, checksum
 from clserve.jobs.storage import StoragePath, reason
 from clserve.jobs.storage.outages import Outage
@@ -19,7 +20,6 @@ from clserve.ops.batches import by_name, from_names, row_count
 if TYPE_CHECKING:
     import pyarrow as pa
 
-SIZE_COLUMNS = ("width", "height")
 _MAX_SHAPES = 32
 
 # The name, shape and dtype of each of a row's arrays. A lone array has no name.
@@ -84,7 +84,8 @@ class ShapeBatcher(NamedTuple):
 class RowMetadata(NamedTuple):
     """What a write task needs to know of a batch's rows. It goes there through the object store, past the model."""
 
-    kept: "pa.RecordBatch | None" = None  # the source's kept columns, and an image's width and height
+    kept: "pa.RecordBatch | None" = None  # the source's kept columns
+    sizes: np.ndarray | None = None  # each image's width and height, which are 0 if they are unknown
     lengths: np.ndarray | None = None
 
     @property
@@ -131,6 +132,14 @@ class _Noted:
     kept: dict[int, "pa.RecordBatch"] = field(default_factory=dict)
     sizes: dict[int, list[int]] = field(default_factory=dict)
 
+    def metadata(self, positions: list[int], lengths: np.ndarray | None) -> RowMetadata:
+        sizes = np.array([self.sizes[position] for position in positions], np.int32) if self.sizes else None
+        if not self.kept:
+            return RowMetadata(None, sizes, lengths)
+        import pyarrow as pa
+
+        return RowMetadata(pa.concat_batches([self.kept[position] for position in positions]), sizes, lengths)
+
 
 @dataclass(frozen=True, eq=False)
 class BatchReader:
@@ -148,7 +157,7 @@ class BatchReader:
         objects = list[Row | RowMetadata]()
         for positions, batch, lengths in stacks:
             order = positions.tolist()
-            metadata = RowMetadata(self._kept(noted, order), lengths) if self.has_metadata else RowMetadata()
+            metadata = noted.metadata(order, lengths) if self.has_metadata else RowMetadata()
             schema = tuple((name, array.shape[1:], array.dtype) for name, array in by_name(batch).items())
             checksums = np.array([noted.checksums[position] for position in order], np.uint32)
             report.batches.append(DecodedBatch(schema, row_count(batch), positions, checksums, metadata.nbytes))
@@ -170,7 +179,7 @@ class BatchReader:
                         row = {"id": ids[position], **record.fields} if ids else dict(record.fields)
                         value = self.preprocess(row)
                         if self.keeps_sizes:
-                            noted.sizes[position] = [int(row[name]) for name in SIZE_COLUMNS]
+                            noted.sizes[position] = [int(row[name]) for name in IMAGE_SIZE]
                     except Exception as error:
                         report.failures[position] = reason(error)
                     else:
@@ -180,19 +189,3 @@ class BatchReader:
                     waiting_since = time.perf_counter()
         except Outage as outage:
             report.outage = outage
-
-    def _kept(self, noted: _Noted, positions: list[int]) -> "pa.RecordBatch | None":
-        if not (noted.kept or self.keeps_sizes):
-            return None
-        import pyarrow as pa
-
-        from clserve.jobs.storage.arrow import numbers
-
-        columns = {}
-        if noted.kept:
-            kept = pa.concat_batches([noted.kept[position] for position in positions])
-            columns = dict(zip(kept.schema.names, kept.columns, strict=True))
-        if self.keeps_sizes:
-            sizes = np.array([noted.sizes[position] for position in positions], np.int32)
-            columns = dict(zip(SIZE_COLUMNS, map(numbers, sizes.T), strict=True)) | columns
-        return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))

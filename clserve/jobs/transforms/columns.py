@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -81,7 +81,8 @@ class ColumnEncoder(NamedTuple):
     def _cut(self, name: str, array: np.ndarray, lengths: np.ndarray | None) -> Iterator[np.ndarray]:
         has_tokens = [axis in self.token_axes.get(name, ()) for axis in self._axes(array.ndim)]
         for row, length in enumerate([None] * len(array) if lengths is None else lengths.tolist()):
-            yield array[row, ...][..., *[slice(length if is_cut else None) for is_cut in has_tokens]]
+            index: Any = row, ..., *(slice(length if is_cut else None) for is_cut in has_tokens)
+            yield array[index]
 
     def _column(self, name: str, array: np.ndarray, lengths: np.ndarray | None) -> pa.Array:
         axes, sizes = self._axes(array.ndim), self.fixed_sizes.get(name)
@@ -104,7 +105,8 @@ class ColumnEncoder(NamedTuple):
         flat = {"top_classes": numbers(classes), "top_scores": numbers(np.take_along_axis(scores, classes, 1))}
         if self.labels is not None:
             flat["top_labels"] = texts(self.labels[number] for number in classes.flat).cast(pa.string())
-        return {name: nested(values, classes.shape) for name, values in flat.items()}
+        fixed = [self.top_k] if self.fixed_sizes else []
+        return {name: nested(values, classes.shape, fixed) for name, values in flat.items()}
 
 
 def stored_dtype(dtype: np.dtype) -> np.dtype:

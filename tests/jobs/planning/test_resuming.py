@@ -234,6 +234,6 @@ def test_a_job_spec_and_an_output_of_version_1_still_open_and_resume(backend, tm
     assert results(home / "out", "top_labels") == before | {"2.png": ["green", "blue"]}
 
     manifest = json.loads((home / "out/_job.json").read_text())
-    (home / "out/_job.json").write_text(json.dumps(manifest | {"version": 2}))
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade clserve"):
+    (home / "out/_job.json").write_text(json.dumps(manifest | {"version": 3}))
+    with pytest.raises(InputError, match=r"format version 3.*Upgrade clserve"):
         clserve.run_job(spec)

@@ -1,10 +1,12 @@
 """A digest of a function, which is the same in every process. Its pickle is not: that has addresses, paths and ids."""
 
+import contextlib
+import dis
 import functools
 import hashlib
 import sys
 from collections.abc import Iterable
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -47,8 +49,12 @@ class _Digester:
             return value.__module__.partition(".")[0], value.__qualname__
         if isinstance(value, FunctionType):
             used = {name: value.__globals__[name] for name in _names(value.__code__) & value.__globals__.keys()}
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            cells = list(value.__closure__ or ())
             return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, vars(value)
+        if isinstance(value, CellType):
+            with contextlib.suppress(ValueError):  # its variable is not yet assigned
+                return [value.cell_contents]
+            return ()
         if isinstance(value, CodeType):
             return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable
         if isinstance(value, type):
@@ -61,7 +67,9 @@ def _is_from_a_library(value: Any) -> bool:
 
 
 def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
+    """The globals that it reads. `co_names` has the names of attributes too, which unrelated globals may share."""
+    own = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return own.union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 def _attributes(owner: object) -> dict[str, object]:
@@ -83,7 +91,7 @@ def _state(value: Any) -> Iterable[object]:
     reduce = cloudpickle.CloudPickler.dispatch_table.get(type(value))
     try:
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)
-    except TypeError:  # the function has been pickled, so it does not use this: `_names` has its attributes' names too
+    except TypeError:  # such as a lock that a library's own pickling leaves out
         return ()
     if isinstance(reduced, str):
         return [reduced]

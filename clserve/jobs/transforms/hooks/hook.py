@@ -13,7 +13,7 @@ from PIL import Image
 
 from clserve.errors import InputError
 from clserve.jobs.storage import reason
-from clserve.jobs.transforms.images.opening import open_image, pillow_limits
+from clserve.jobs.transforms.images.opening import pillow_limits, upright_size
 from clserve.jobs.transforms.interface import Preprocessor
 from clserve.ops.fields import to_numpy
 from clserve.specs.problems import brief
@@ -78,7 +78,8 @@ class HookThenDecoder:
     kind: str
     decoder: Preprocessor
     inputs: tuple[str, ...]  # the model's
-    measures_up_to: int | None = None  # in pixels, if the size of an image that the hook decodes itself is needed
+    measures_up_to: int | None = None  # in pixels, if the size of an image that the hook decodes itself is wanted
+    needs_size: bool = False  # otherwise it may stay unknown, since the hook may read formats that clserve cannot
 
     def __call__(self, row: dict[str, Any]) -> Any:
         value = self.hook(row)
@@ -86,12 +87,20 @@ class HookThenDecoder:
             found = _NOUNS[kind_of(value)]
             raise InputError(f"--preprocess gave {found}, but {_NOUNS[self.kind]} for the input that it was tried on")
         if self.measures_up_to:
-            with pillow_limits(self.measures_up_to):
-                row["width"], row["height"] = open_image(row["data"], self.measures_up_to).size
+            row["width"], row["height"] = self._size(row["data"], self.measures_up_to)
         decoded = self.decoder(fields := hook_fields(value, self.inputs))
         if self.kind == "images":
             row["width"], row["height"] = fields["width"], fields["height"]
         return decoded
+
+    def _size(self, content: bytes, max_pixels: int) -> tuple[int, int]:
+        try:
+            with pillow_limits(max_pixels):
+                return upright_size(content, max_pixels)
+        except Exception:
+            if self.needs_size:
+                raise
+            return 0, 0
 
 
 def hook_fields(value: Any, inputs: tuple[str, ...]) -> dict[str, Any]:

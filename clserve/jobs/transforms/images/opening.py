@@ -37,6 +37,17 @@ def open_image(content: bytes, max_pixels: int) -> Image.Image:
     return with_eight_bits(_upright(image))
 
 
+def upright_size(content: bytes, max_pixels: int) -> tuple[int, int]:
+    """The width and height of what `open_image` gives. A JPEG is not decoded for it."""
+    if not content.startswith(b"\xff\xd8"):
+        return open_image(content, max_pixels).size
+    image = _open_with_pillow(content)
+    with contextlib.suppress(Exception):  # damaged tags
+        if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+            return image.height, image.width
+    return image.size
+
+
 def with_eight_bits(image: Image.Image) -> Image.Image:
     """In a mode that Pillow converts to RGB or grey correctly."""
     if image.mode == "LAB":  # Pillow cannot convert it to grey directly
