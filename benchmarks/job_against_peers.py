@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,10 +24,12 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 from skimage import data
 
-from clserve.bench.timing import run_interleaved, speed_ratio, timed
+from clserve.bench.timing import timed
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("examples", "")]
 from resnet import MEAN, STD, resnet
+
+from benchmarks.job_comparison import Run, compare, report
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 PEERS = Path(__file__).with_name("job_peers.py")
@@ -62,8 +63,7 @@ def write_model(home: Path, models: Path | None) -> None:
     onnx.save(resnet(weights), home / "resnet18.onnx")
 
 
-def run(command: list[str], home: Path) -> tuple[float, float, np.ndarray]:
-    """The whole command's seconds, the images a second that it reports for its loop alone, and its logits."""
+def run(command: list[str], home: Path) -> Run:
     shutil.rmtree(home / "out", ignore_errors=True)
     seconds, ended = timed(
         partial(subprocess.run, [sys.executable, *command], cwd=home, capture_output=True, text=True)
@@ -74,7 +74,7 @@ def run(command: list[str], home: Path) -> tuple[float, float, np.ndarray]:
     if table["id"].to_pylist() != sorted(path.name for path in (home / "in").iterdir()):
         raise SystemExit(f"{command}: an image is missing, or came twice.")
     rate = json.loads(ended.stdout[ended.stdout.rindex("{") :])["inputs_per_second"]
-    return seconds, rate, np.stack(table["logits"].to_numpy())
+    return Run(seconds, rate, np.stack(table["logits"].to_numpy()))
 
 
 def main() -> None:
@@ -102,33 +102,8 @@ def main() -> None:
         for count in options.images:
             shutil.rmtree(home / "in")
             write_photos(home / "in", count)
-            report(count, compare(sides, home, options.rounds, limit=1e-2 if on_gpu else 1e-4))
-
-
-def compare(sides: dict[str, list[str]], home: Path, rounds: int, limit: float) -> dict[str, list[tuple[float, float]]]:
-    first = None
-
-    def checked_run(side: str) -> tuple[float, float]:
-        nonlocal first
-        seconds, rate, logits = run(sides[side], home)
-        first = logits if first is None else first
-        if not (np.linalg.norm(logits - first, axis=1) <= limit * np.linalg.norm(first, axis=1)).all():
-            raise SystemExit(f"The logits of {side} differ.")
-        return seconds, rate
-
-    return run_interleaved({side: partial(checked_run, side) for side in sides}, rounds)
-
-
-def report(count: int, timings: dict[str, list[tuple[float, float]]]) -> None:
-    print(f"{count:,} JPEGs, {os.cpu_count()} cores. Medians, and clserve's speed over each side's.")
-    print(f"  {'':<16} {'whole command':>21} {'once started, images/s':>24}   each round's seconds")
-    own_seconds, own_rates = zip(*timings["clserve run"], strict=True)
-    for side, runs in timings.items():
-        seconds, rates = zip(*runs, strict=True)
-        whole = f"{statistics.median(seconds):12.1f} s {speed_ratio(own_seconds, seconds).median:5.2f}x"
-        loop_ratio = speed_ratio([1 / rate for rate in own_rates], [1 / rate for rate in rates]).median
-        loop = f"{statistics.median(rates):17,.0f} {loop_ratio:5.2f}x"
-        print(f"  {side:<16} {whole} {loop}  ", *(f"{each:.1f}" for each in seconds), flush=True)
+            runs = {side: partial(run, command, home) for side, command in sides.items()}
+            report(f"{count:,} JPEGs", compare(runs, options.rounds, limit=1e-2 if on_gpu else 1e-4))
 
 
 if __name__ == "__main__":
