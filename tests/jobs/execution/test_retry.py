@@ -25,10 +25,10 @@ def fail_batches(in_process, monkeypatch):
     submit, sizes = pipeline.submit_for_ref, []
 
     def install(error_of):
-        def failing(pool, op, batch, layout):
+        def failing(pool, op, batch, *options):
             sizes.append(len(batch.value))
             error = error_of(set(batch.value.ravel().tolist()))
-            return failed_batch(error) if error else submit(pool, op, batch, layout)
+            return failed_batch(error) if error else submit(pool, op, batch, *options)
 
         monkeypatch.setattr(pipeline, "submit_for_ref", failing)
         return sizes

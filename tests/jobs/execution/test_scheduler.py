@@ -22,9 +22,9 @@ def folder(tmp_path):
 
 
 def test_the_driver_never_holds_a_batch_or_a_result(run, tmp_path, out, monkeypatch):
-    def submit_only_refs(pool, op, batch, layout):
+    def submit_only_refs(pool, op, batch, *options):
         assert isinstance(batch, ray.ObjectRef)
-        return submit(pool, op, batch, layout)
+        return submit(pool, op, batch, *options)
 
     submit = pipeline.submit_for_ref
     monkeypatch.setattr(pipeline, "submit_for_ref", submit_only_refs)
