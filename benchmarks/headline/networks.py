@@ -11,14 +11,14 @@ from torch import nn
 class UNet(nn.Module):
     """Ronneberger's, from 64 to 1,024 channels, with the padding and batch norm of modern implementations."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_width: int = 64) -> None:
         super().__init__()
-        widths = [64, 128, 256, 512]
+        widths = [first_width << level for level in range(4)]
         self.down = nn.ModuleList(map(self._block, [3, *widths], widths))
-        self.bottom = self._block(512, 1024)
+        self.bottom = self._block(widths[-1], 2 * widths[-1])
         self.grow = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in reversed(widths))
         self.up = nn.ModuleList(self._block(2 * width, width) for width in reversed(widths))
-        self.classes = nn.Conv2d(64, 2, 1)
+        self.classes = nn.Conv2d(first_width, 2, 1)
 
     @staticmethod
     def _block(inputs: int, outputs: int) -> nn.Module:
@@ -41,10 +41,10 @@ class UNet(nn.Module):
 MAKERS = {"ResNet-50": torchvision.models.resnet50, "MobileNetV2": torchvision.models.mobilenet_v2, "U-Net": UNet}
 
 
-def network(name: str) -> nn.Module:
+def network(name: str, *arguments: int) -> nn.Module:
     """Seeded weights, with batch norm measured on random images, so that activations have a typical scale."""
     torch.manual_seed(0)
-    module = MAKERS[name]()
+    module = MAKERS[name](*arguments)
     for layer_name, layer in module.named_modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
