@@ -65,7 +65,7 @@ def _axis(length: int, result_length: int, strides: Strides, overlap: int) -> Ti
     # Pyramid pooling has strides that no two tiles can share.
     stride = strides.total if strides.total < length else strides.scale.denominator
     margin = math.ceil(overlap * strides.scale)
-    step = (result_length - 2 * margin) / strides.scale // stride * stride
+    step = min(length - 2 * overlap, (result_length - 2 * margin) / strides.scale) // stride * stride
     if step <= 0:
         raise InputError(
             f"tiles of {length} leave nothing between two overlaps of {overlap}, as they must start at multiples of "

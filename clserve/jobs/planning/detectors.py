@@ -61,7 +61,8 @@ def _check_softmax(model: Op, scores: int, labels: _Labels) -> None:
     sigmoid = f"RT-DETR, Deformable DETR and Conditional DETR score each class with a sigmoid. {_OTHERWISE}"
     if labels is None and _operators(model) & _SIGMOID_DETR_OPERATORS:
         raise InputError(
-            f"--detect detr is for a softmax over the classes, and this model seems to have none: {sigmoid}"
+            "--detect detr is for a softmax over the classes, and this model seems to have none. "
+            f"If it has, give --labels. {sigmoid}"
         )
     if labels is not None and len(labels) != scores - 1:
         raise InputError(

@@ -16,6 +16,7 @@ Row = np.ndarray | dict[str, np.ndarray]
 RowShape = tuple[int | None, ...] | None  # None for a free axis, or for an unknown rank
 
 MODES = {3: "RGB", 1: "L", 4: "RGBA"}
+_STRIP_PIXELS = 1 << 20
 
 
 class ImageDecoder(NamedTuple):
@@ -46,7 +47,7 @@ class ImageDecoder(NamedTuple):
             raise
         except Exception as error:  # a damaged file can make a decoder raise nearly anything
             raise InputError(f"cannot be decoded: {reason(error)}") from error
-        return np.asarray(image).reshape(image.height, image.width, self.channels)
+        return _pixels_of(image).reshape(image.height, image.width, self.channels)
 
     def _converted(self, image: Image.Image) -> Image.Image:
         # A fourth band such as infrared stays RGBX, since resizing RGBA would weight the colours by it.
@@ -69,6 +70,17 @@ def _cropped(image: Image.Image, steps: ResizeAndCrop) -> Image.Image:
     window = Image.new(image.mode, steps.size[::-1], (steps.fill,) * len(image.getbands()))
     window.paste(image, (-steps.corner[1], -steps.corner[0]))
     return window
+
+
+def _pixels_of(image: Image.Image) -> np.ndarray:
+    """A large image is copied in strips, since `np.asarray` holds two copies for a moment."""
+    if (rows := max(_STRIP_PIXELS // image.width, 1)) >= image.height:
+        return np.asarray(image)
+    pixels = np.empty((image.height, image.width, len(image.getbands())), np.uint8)
+    for top in range(0, image.height, rows):
+        strip = pixels[top : top + rows]
+        strip[...] = np.asarray(image.crop((0, top, image.width, top + len(strip)))).reshape(strip.shape)
+    return pixels
 
 
 class ArrayDecoder(NamedTuple):

@@ -12,6 +12,8 @@ from clserve.errors import InputError
 from clserve.jobs.transforms.geometry import Geometry, ResizeAndCrop
 from clserve.jobs.transforms.interface import Postprocessor
 
+_HIGHEST_PROBABILITY = 1.01  # with room for a quantised model's rounding
+
 
 class Detections(NamedTuple):
     boxes: np.ndarray  # x0, y0, x1, y1
@@ -35,8 +37,6 @@ class Detector(ABC):
         return pa.schema({name: pa.list_(item) for name, item in items.items()})
 
     def __call__(self, outputs: dict[str, np.ndarray], row: dict[str, Any]) -> dict[str, np.ndarray]:
-        if any(np.isnan(output).any() for output in outputs.values()):
-            raise InputError("the model gave NaN, which would read as no objects")
         boxes, scores, classes = self._detect(outputs, self.geometry.of(row["height"], row["width"]))
         columns = {"boxes": boxes.astype(np.float32), "scores": scores.astype(np.float32)}
         columns["classes"] = classes.astype(np.int32)
@@ -50,6 +50,8 @@ class Detector(ABC):
 
     def _candidates(self, centred: np.ndarray, scores: np.ndarray) -> Detections:
         """The boxes whose best class passes the threshold, best first. `centred` has centres, widths and heights."""
+        if np.isnan(scores).any() or np.isnan(centred).any():
+            raise InputError("the model gave NaN, which would read as no objects")
         centres, halves = centred[:, :2], centred[:, 2:] / 2
         found = Detections(np.hstack([centres - halves, centres + halves]), scores.max(1), scores.argmax(1))
         found = found.select(found.scores > self.threshold)
@@ -78,6 +80,10 @@ class Yolo(Detector):
 
     def _detect(self, outputs: dict[str, np.ndarray], steps: ResizeAndCrop) -> Detections:
         (head,) = outputs.values()
+        if (highest := head[4:].max()) > _HIGHEST_PROBABILITY:  # as the keypoints of a pose model would be
+            raise InputError(
+                f"--detect yolo needs probabilities, but a class's score is {highest:g}. Use --postprocess"
+            )
         found = self._candidates(head[:4].T, head[4:].T)
         found = found.select(non_maximum_suppression(found.boxes, found.classes, self.iou))
         return found._replace(boxes=steps.to_original(found.boxes).clip(0, np.tile(steps.original[::-1], 2)))
@@ -108,5 +114,7 @@ def non_maximum_suppression(boxes: np.ndarray, classes: np.ndarray, iou: float) 
             kept[best] = True
             sides = np.minimum(boxes[best, 2:], boxes[rest, 2:]) - np.maximum(boxes[best, :2], boxes[rest, :2])
             shared = np.prod(sides.clip(0), axis=1)
-            rest = rest[shared <= iou * (areas[best] + areas[rest] - shared)]
+            with np.errstate(divide="ignore", invalid="ignore"):  # two empty boxes do not overlap
+                overlaps = shared / (areas[best] + areas[rest] - shared)
+            rest = rest[~(overlaps > np.float64(iou))]  # not in float32, so that ties go as in torchvision
     return kept

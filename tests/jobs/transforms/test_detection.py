@@ -1,12 +1,13 @@
 """`--detect`, with models whose outputs are constants, so that each box is known."""
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from clserve import InputError
+from clserve import Error, InputError
 from clserve.jobs.transforms.detection import non_maximum_suppression
 from tests.jobs.samples import encoded, failures, pixels, results, saved, write
 from tests.support.text import parse
@@ -151,6 +152,27 @@ def test_mistakes_are_refused_before_anything_is_written(run, wide, out, request
 def test_a_head_with_a_row_for_each_box_is_refused(run, tmp_path, wide):
     with pytest.raises(InputError, match="--postprocess"):
         run(constant_model(tmp_path / "v10.onnx", y=np.ones((300, 6))), wide, detect="yolo")
+
+
+def test_keypoints_are_not_read_as_scores(run, tmp_path, wide):
+    pose = constant_model(tmp_path / "pose.onnx", y=np.transpose([[32, 32, 8, 8, 0.9, 30, 31, 0.8]] * 9))
+    with pytest.raises(Error, match="a class's score is 31"):
+        run(pose, wide, detect="yolo")
+
+
+def test_a_detr_that_seems_to_score_with_a_sigmoid_needs_labels(run, tmp_path, wide):
+    proto = onnx.load(constant_model(tmp_path / "m.onnx", logits=PROBABILITIES, boxes=RELATIVE_BOXES))
+    proto.graph.node[-2].output[0] = "probabilities"
+    proto.graph.node.append(onnx.helper.make_node("Log", ["probabilities"], ["logits"]))
+    with pytest.raises(InputError, match="seems to have none"):
+        run(saved(proto, tmp_path / "m.onnx"), wide, detect="detr")
+    assert run(tmp_path / "m.onnx", wide, detect="detr", labels=LABELS).done == 2
+
+
+def test_a_job_resumes_into_one_table(run, yolo, wide, out):
+    for limit in (1, None):
+        assert run(yolo, wide, detect="yolo", letterbox=64, labels=LABELS, limit=limit).done == 1
+    assert_each_row(out, labels=["dog", "cat", "cat"])
 
 
 @pytest.mark.full

@@ -80,3 +80,10 @@ def test_the_row_gets_the_upright_size():
 def test_a_pillow_image_gives_the_pixels_of_its_file(array):
     fields = {"resize": 6, "crop": 7}
     np.testing.assert_array_equal(decode(Image.fromarray(array), **fields), decode(encoded(array), **fields))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_a_large_image_is_copied_whole(channels):
+    array = np.random.default_rng(0).integers(0, 256, (1500, 1501, channels), np.uint8)
+    decoder = ImageDecoder(Geometry(), "bilinear", 10**7, channels)
+    np.testing.assert_array_equal(decoder({"data": Image.fromarray(array.squeeze())}), array, strict=True)

@@ -85,6 +85,13 @@ def test_models_that_change_the_size_equal_the_whole(tiled, out, name):
     assert_results(results(out, "y"), {key: whole(name, image) for key, image in images.items()}, 1e-5)
 
 
+def test_a_window_is_never_cut_by_a_tile_that_the_stride_does_not_divide(run, tmp_path, out):
+    pool = ops.MaxPool(kernel_size=3, stride=3, ceil_mode=True)
+    np.save(tmp_path / "in.npy", rows := np.random.default_rng(0).random((1, 2, 40, 50), np.float32))
+    run(pool, tmp_path / "in.npy", tile=17)
+    assert_results(results(out), dict(enumerate(pool.reference(rows))))
+
+
 def test_a_model_of_a_fixed_size_gets_tiles_of_that_size(tiled, out):
     images = tiled(model("unet", "48, 40"), [(100, 132), (20, 30)], tile=64, overlap=16)
     right = {"0.png": whole("unet", images["0.png"]), "1.png": whole("unet", images["1.png"], (48, 40))}
