@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 LONG_FILES = (
     "tests/graph/exports/test_transformers.py",
     "tests/graph/test_random_graphs.py",
+    "tests/models/test_against_libraries.py",
     "tests/cluster/test_failing_ray.py",
     "tests/jobs/test_scenarios.py",
     "tests/kernels/test_convolution.py",

@@ -9,8 +9,6 @@ from clserve.cli.output import JsonFlag, print_json, print_table
 if TYPE_CHECKING:
     from clserve.graph.input_spec import TensorInfo
 
-_LABELS_SHOWN = 3
-
 
 def inspect(
     model: Annotated[str, typer.Argument(help="An .onnx file, a layer spec, a folder or hf://OWNER/NAME.")],
@@ -30,8 +28,8 @@ def inspect(
         print_table(("", "Name", "Type", "Shape"), rows, text_columns=4)
         typer.echo()
     typer.echo(f"Parameters: {report['parameters']:,}")
-    if report["commit"]:
-        typer.echo(f"Commit: {report['commit']}")
+    for name in filter(report.get, ("commit", "file")):
+        typer.echo(f"{name.capitalize()}: {report[name]}")
     if report["preprocessing"] or report["refused"]:
         typer.echo("A job's defaults:")
     for name, value in report["preprocessing"].items():
@@ -49,7 +47,7 @@ def _report(model: str) -> dict[str, Any]:
     from clserve.specs.files import load
     from clserve.specs.syntax import SPEC_SUFFIXES
 
-    defaults = {}
+    defaults, source = {}, None
     if repository := open_repository(model):
         source = find_model(repository)
         found = inspect_onnx(source.file)
@@ -62,6 +60,7 @@ def _report(model: str) -> dict[str, Any]:
         "outputs": _described(found.outputs),
         "parameters": found.parameters,
         "commit": repository and repository.commit,
+        "file": source and str(source.file),
         "preprocessing": {name: value for name, value in defaults.items() if not isinstance(value, Refusal)},
         "refused": {name: value.reason for name, value in defaults.items() if isinstance(value, Refusal)},
         "unsupported": found.unsupported,
@@ -82,9 +81,7 @@ def _shape_text(shape: tuple[object, ...] | None) -> str:
 
 def _value_text(name: str, value: Any) -> str:
     if name == "labels":
-        return f"{len(value):,} names: {', '.join(map(repr, value[:_LABELS_SHOWN]))}" + ", ..." * (
-            len(value) > _LABELS_SHOWN
-        )
+        return f"{len(value):,} in all, from {value[0]!r} to {value[-1]!r}"
     if isinstance(value, tuple):
         return ("x" if name in ("resize", "crop") else ",").join(f"{number:.8g}" for number in value)
     return "" if value is True else str(value)

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,7 +17,9 @@ _DEFAULT_BATCH_SIZE = 32  # what `clserve run` takes for photos of 224x224
 
 
 def tune(
-    model: Annotated[Path | None, typer.Argument(help="An ONNX model or a layer spec.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="An .onnx file, a layer spec, a folder or hf://OWNER/NAME.")
+    ] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Start no further trial after this long.")] = 120,
     device: DeviceOption = "auto",
     precision: PrecisionOption = PrecisionChoice.fp32,

@@ -6,7 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, InstanceOf, PlainValidator, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    PlainValidator,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from clserve.errors import SpecError
 from clserve.graph.target import Precision
@@ -159,6 +167,12 @@ class JobSpec(Frozen):
             fields.check_keys(cls.model_fields)
             resolved = {name: _resolved(fields[name], name, file.parent) for name in _PATHS if name in fields}
             return validated(cls, {**fields, **resolved, **changes})
+
+    @model_serializer(mode="wrap")
+    def _dump(self, handler: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """Leaves out what a repository is still to decide, which would override it when the dump is read back."""
+        is_repository = isinstance(self.model, str) and (self.model.startswith("hf://") or os.path.isdir(self.model))  # noqa: PTH112
+        return {name: x for name, x in handler(self).items() if name in self.model_fields_set or not is_repository}
 
     @field_validator("mean")
     @classmethod

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 
 from clserve.errors import Error, SpecError
 from clserve.models.progress import announce
-from clserve.models.repository import Repository
+from clserve.models.repository import OWN_FILES, Repository
 
 PREFIX = "hf://"
 
@@ -97,10 +97,10 @@ class HubRepository(Repository):
         from huggingface_hub import try_to_load_from_cache
 
         with contextlib.suppress(ValueError):  # a name that the hub does not allow
-            file = self.chosen_file or "config.json"
-            if isinstance(cached := try_to_load_from_cache(self._repo, file, revision=revision), str):
-                folder = Path(cached).parents[file.count("/")]
-                return _Listing(folder.name, [path.relative_to(folder).as_posix() for path in folder.rglob("*")])
+            for file in (self.chosen_file,) if self.chosen_file else ("config.json", *OWN_FILES):
+                if isinstance(cached := try_to_load_from_cache(self._repo, file, revision=revision), str):
+                    folder = Path(cached).parents[file.count("/")]
+                    return _Listing(folder.name, [path.relative_to(folder).as_posix() for path in folder.rglob("*")])
         return None
 
     def _explained(self, error: BaseException, subject: str) -> Error:
@@ -115,7 +115,8 @@ class HubRepository(Repository):
         if isinstance(error, errors.RevisionNotFoundError):
             return SpecError(f"{self.name}: the repository has no such branch, tag or commit. Check what follows @")
         if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            return SpecError(f"{subject} is not on the hub. Check the name. If the repository is private, {_LOG_IN}")
+            advice = f"Check the name. If the repository is private or gated, {_LOG_IN}"
+            return SpecError(f"{subject} was not found on the hub, or access to it was denied. {advice}")
         if isinstance(error, errors.OfflineModeIsEnabled):
             return Error(f"{subject} has not been downloaded, and HF_HUB_OFFLINE is set. Unset it for one run")
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):

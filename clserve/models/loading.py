@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from clserve.graph.model import Model, model_from_onnx
 from clserve.models.defaults import Defaults, job_defaults
 from clserve.models.export.cache import cached_export, weight_files
 from clserve.models.hub import HubRepository, is_hub_name
-from clserve.models.repository import FolderRepository, Repository
+from clserve.models.repository import OWN_FILES, FolderRepository, Repository
 from clserve.ops.spec import Layout
 
-_OWN_FILES = "onnx/model.onnx", "model.onnx"
 _PICKLES = ".bin", ".pt", ".pth", ".ckpt"
+_BARE_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = ".onnx", ".json", ".yaml", ".yml"
 
 
 class RepositoryModel(NamedTuple):
@@ -38,17 +40,20 @@ def open_repository(source: object, commit: str | None = None) -> Repository | N
         return HubRepository(str(source), commit)
     if isinstance(source, str | os.PathLike) and os.path.isdir(folder := os.path.expanduser(source)):  # noqa: PTH111, PTH112
         return FolderRepository(Path(folder))
+    bare = isinstance(source, str) and not source.lower().endswith(_FILE_SUFFIXES) and _BARE_NAME.fullmatch(source)
+    if bare and not os.path.exists(bare[1]):  # noqa: PTH110
+        raise SpecError(f"{source}: cannot be read: No such file or directory. On the hub, its name is hf://{source}")
     return None
 
 
 def find_model(repository: Repository) -> RepositoryModel:
     """Downloads the repository's own ONNX file, or else exports its weights, unless that was done before."""
-    if own := repository.chosen_file or next((name for name in _OWN_FILES if name in repository.files), None):
+    if own := repository.chosen_file or next((name for name in OWN_FILES if name in repository.files), None):
         if own not in repository.files or not own.lower().endswith(".onnx"):
             raise SpecError(f"{repository.name} has no ONNX file {own}.{_other_files(repository)}")
         return RepositoryModel(repository, _with_external_data(repository, own))
     if "config.json" not in repository.files or not weight_files(repository):
-        message = f"{repository.name} has no {', '.join(_OWN_FILES)}, or config.json with model.safetensors."
+        message = f"{repository.name} has no {', '.join(OWN_FILES)}, or config.json with model.safetensors."
         if any(name.endswith(_PICKLES) for name in repository.files):
             message += " Pickled weights are never loaded: save them as safetensors, with `save_pretrained`."
         raise SpecError(message + _other_files(repository))

@@ -8,6 +8,8 @@ from typing import Any
 
 from clserve.errors import SpecError
 
+OWN_FILES = "onnx/model.onnx", "model.onnx"  # in order of preference
+
 
 class Repository(ABC):
     name: str  # as the user wrote it, without the path of a file

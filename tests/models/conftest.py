@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.jobs.conftest import backend, command, in_process, job_session, out, run  # noqa: F401
+from tests.support.needs import library
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -13,3 +14,12 @@ def exports(tmp_path_factory):
         patch.setattr("clserve.models.export.cache.cache_folder", lambda: folder)
         yield folder
     shutil.rmtree(folder)  # pytest would keep its hundreds of megabytes for three runs
+
+
+@pytest.fixture
+def export_here(monkeypatch):
+    """Exports in the test's process, which has imported the libraries already."""
+    library("torch"), library("transformers")
+    monkeypatch.setattr(
+        "clserve.models.export.cache._run_exporter", library("clserve.models.export.libraries").export_folder
+    )

@@ -49,7 +49,7 @@ def assert_close(found, expected):
         np.testing.assert_allclose(found[name], right, rtol=0, atol=LIMIT, err_msg=str(name))
 
 
-def test_vit_gives_the_probabilities_of_transformers(run, tmp_path, out):
+def test_vit_gives_the_probabilities_of_transformers(export_here, run, tmp_path, out):
     name, source = repository("google/vit-base-patch16-224")
     run(name, write(tmp_path / "photos", odd_photos()), softmax=True)
     _, outputs = with_transformers("AutoModelForImageClassification", source, odd_photos())
@@ -66,10 +66,10 @@ def test_resnet_gives_the_probabilities_of_timm_and_its_labels(run, tmp_path, ou
     assert_close(results(out, "logits"), {key: y[0].softmax(0) for key, y in outputs.items()})
 
     run(name, tmp_path / "photos", output=tmp_path / "best", top_k=1)
-    assert results(tmp_path / "best", "labels")["coffee.png"] == ["espresso"]
+    assert results(tmp_path / "best", "top_labels")["coffee.png"] == ["espresso"]
 
 
-def test_dinov2_embeds_shards_as_transformers_does(backend, command, tmp_path):
+def test_dinov2_embeds_shards_as_transformers_does(export_here, backend, command, tmp_path):
     name, source = repository("facebook/dinov2-small")
     with tarfile.open(write(tmp_path / "shards", {"00000.tar": b""}) / "00000.tar", "w") as shard:
         for file in sorted(write(tmp_path / "photos", odd_photos()).iterdir()):
@@ -80,7 +80,7 @@ def test_dinov2_embeds_shards_as_transformers_does(backend, command, tmp_path):
     assert_close(results(tmp_path / "embeddings", "pooler_output"), expected)
 
 
-def test_detr_finds_the_boxes_of_transformers(backend, command, tmp_path):
+def test_detr_finds_the_boxes_of_transformers(export_here, backend, command, tmp_path):
     name, source = repository("facebook/detr-resnet-50")
     # The second is so narrow that its longer side decides its size.
     images = {
@@ -102,10 +102,12 @@ def test_detr_finds_the_boxes_of_transformers(backend, command, tmp_path):
         np.testing.assert_allclose(row["boxes"], right["boxes"][order], rtol=0, atol=1)
 
 
-def test_minilm_gives_the_embeddings_of_sentence_transformers_at_every_length(backend, command, tmp_path):
+def test_minilm_gives_the_embeddings_of_sentence_transformers_at_every_length(export_here, backend, command, tmp_path):
     name, source = repository("sentence-transformers/all-MiniLM-L6-v2")
     peer = library("sentence_transformers").SentenceTransformer(source, device="cpu")
-    words = np.random.default_rng(0).choice("the cat sleeps on a warm sofa while rain falls".split(), 600)
+    words = np.random.default_rng(0).choice(
+        ["the", "cat", "sleeps", "on", "a", "warm", "sofa", "while", "rain", "falls"], 600
+    )
     texts = [" ".join(words[count : 2 * count]) for count in (*range(1, 257), 300)] + [' Café, "東京"\nTokyo! ']
     lengths = {len(ids) for ids in peer.tokenizer(texts)["input_ids"]}
     assert lengths > set(range(3, peer.max_seq_length + 2)), "each length that fits, and some that are truncated"

@@ -1,12 +1,12 @@
 """Exports a repository's weights once, in a process of its own, and keeps the result in the cache."""
 
 import hashlib
-import importlib.util
 import json
 import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from clserve.cache import cache_folder
@@ -43,6 +43,7 @@ def cached_export(repository: Repository) -> tuple[Path, str, tuple[str, ...] | 
         if not (done / MODEL).is_file():
             _require_packages(repository)
             digest = digest or _source_digest(repository)
+            _check_weights(repository)
             entry.mkdir(parents=True, exist_ok=True)
             with working(f"Exporting {repository.name} to ONNX. It is done once, and can take minutes"), locked(entry):
                 if not (done / MODEL).is_file():
@@ -85,11 +86,23 @@ def _require_packages(repository: Repository) -> None:
     """Before the weights are downloaded."""
     for package in ("torch", "timm" if "architecture" in repository.config() else "transformers"):
         try:
-            is_installed = importlib.util.find_spec(package) is not None
+            is_installed = find_spec(package) is not None
         except ImportError:
             is_installed = False
         if not is_installed:
             raise SpecError(f"{repository.name} has no ONNX file, and exporting one needs {package}. {INSTALL_EXTRA}")
+
+
+def _check_weights(repository: Repository) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    for name in weight_files(repository):
+        try:
+            if name != _INDEX:
+                safe_open(repository.path(name), "numpy")
+        except SafetensorError as error:
+            advice = "Copy or download it again. In a git clone, run `git lfs pull`"
+            raise SpecError(f"{repository.name}: {name} is damaged ({error}). {advice}") from None
 
 
 def _export(repository: Repository, digest: str, entry: Path, done: Path) -> None:

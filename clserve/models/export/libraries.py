@@ -20,13 +20,16 @@ _IMAGE_AXES = {0: "batch", 2: "height", 3: "width"}
 _LONGEST_PROBE = 300  # past the windows of models whose attention is local
 
 
-def export_folder(source: Path, result: Path) -> None:
+def export_folder(source: Path, result: Path) -> str | None:
+    """Says why it failed."""
     config = json.loads((source / "config.json").read_bytes())
     torch.manual_seed(0)
-    if "architecture" in config:
-        export(*_timm_model(source, result), result)
-    else:
-        export(*_transformers_model(source, config), result)
+    try:
+        built = _timm_model(source, result) if "architecture" in config else _transformers_model(source, config)
+        export(*built, result)
+    except Exception as error:  # the libraries raise errors of many types
+        return summary(error) + ("" if isinstance(error, UnsupportedModel | ImportError | OSError) else f". {_BY_HAND}")
+    return None
 
 
 def _timm_model(source: Path, result: Path) -> tuple[Exportable, list[Attempt]]:
@@ -121,9 +124,5 @@ def _text_model(
 
 if __name__ == "__main__":
     source, result = map(Path, sys.argv[1:])
-    try:
-        export_folder(source, result)
-    except Exception as error:
-        advice = "" if isinstance(error, UnsupportedModel | ImportError | OSError) else f". {_BY_HAND}"
-        (result / ERROR).write_text(summary(error) + advice, "utf-8")
-        raise
+    if failure := export_folder(source, result):
+        (result / ERROR).write_text(failure, "utf-8")

@@ -1,7 +1,6 @@
 """Models as both of PyTorch's exporters write them, against PyTorch."""
 
 import importlib
-import importlib.util
 import tempfile
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from clserve.graph.model import model_inputs
 from tests.support.graphs import relative_error
 from tests.support.guarded import session
 from tests.support.hub import model_file
-from tests.support.needs import require
+from tests.support.needs import library
 
 pytestmark = pytest.mark.full
 
@@ -61,8 +60,8 @@ SENTENCES = {
 
 def helper(name):
     """Imported only by the tests that run, since PyTorch is slow to import and `make test` lacks it."""
-    missing = [package for package in ("onnxscript", "torch", "transformers") if not importlib.util.find_spec(package)]
-    require(not missing, f"needs {', '.join(missing)}, from the extra test-exports")
+    for package in ("onnxscript", "torch", "transformers"):
+        library(package)
     return importlib.import_module(f"tests.graph.exports.{name}")
 
 
