@@ -1,6 +1,5 @@
 """The pixels that a repository's configuration gives a model, against those of transformers and timm."""
 
-import numpy as np
 import pytest
 from PIL import Image
 

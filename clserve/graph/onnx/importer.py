@@ -177,7 +177,7 @@ class Network:
         if dtype is None:
             self._refusals.add("an input is not a tensor of numbers", repr(entry.name))
             return None
-        sizes = shape and tuple(size if isinstance(size, int) else None for size in shape)
+        sizes = None if shape is None else tuple(size if isinstance(size, int) else None for size in shape)
         computed = FLOAT32 if dtype == FLOAT64 and entry.name not in self._exact else dtype
         return InputSpec(entry.name, dtype, sizes, computed, is_parameter)
 

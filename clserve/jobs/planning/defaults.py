@@ -45,9 +45,9 @@ def with_defaults(spec: JobSpec, model: LoadedModel, kind: str) -> JobSpec:
 
 def _reproducible(spec: JobSpec, defaults: Defaults) -> Defaults:
     """Leaves to a hook the steps that clserve cannot do, and refuses the job if there is no hook for them."""
-    for has_hook, step in ((spec.preprocess, _RESIZING), (spec.postprocess, _EMBEDDING)):
-        if has_hook and any(isinstance(defaults.get(name), Refusal) for name in step):
-            defaults = {name: value for name, value in defaults.items() if name not in step}
+    for has_hook, fields in ((spec.preprocess, _RESIZING), (spec.postprocess, _EMBEDDING)):
+        if has_hook and any(isinstance(defaults.get(name), Refusal) for name in fields):
+            defaults = {name: value for name, value in defaults.items() if name not in fields}
     # The first names the cause of the others.
     for name in sorted(defaults, key=lambda name: name != "resize"):
         if isinstance(refusal := defaults[name], Refusal):

@@ -25,9 +25,8 @@ _OFFSET_POSITIONS = "camembert", "longformer", "mpnet", "roberta", "xlm-roberta"
 
 
 def text_defaults(repository: Repository, outputs: list[str]) -> Defaults:
-    encoder = next(
-        (repository.config(name) for name in sorted(repository.files) if _ENCODER_CONFIG.fullmatch(name)), {}
-    )
+    named = sorted(filter(_ENCODER_CONFIG.fullmatch, repository.files))
+    encoder = repository.config(named[0]) if named else {}
     arguments = dict(encoder.get("tokenizer_args") or encoder.get("processor_kwargs") or {})
     length = arguments.pop("model_max_length", None) or encoder.get("max_seq_length") or _max_length(repository)
     defaults = Defaults(tokenizer=_tokenizer(repository, arguments)) | ({"max_length": length} if length else {})
