@@ -22,5 +22,10 @@ def test_a_job_waits_for_a_failing_s3_and_blames_no_input(tmp_path):
     assert "Traceback" not in said
 
 
+def test_a_job_over_shards_in_s3_with_both_hooks_on_two_nodes_has_each_row_once_however_it_is_killed(tmp_path):
+    require(shutil.which("weed"), "needs SeaweedFS's `weed` on the PATH")
+    assert "Traceback" not in run_confined("tests.jobs.scenarios.job_over_shards", tmp_path)
+
+
 def test_a_job_outlives_a_lost_node_a_node_without_its_files_and_a_full_disk(tmp_path):
     assert "Replacing worker" in run_confined("tests.jobs.scenarios.job_on_nodes", tmp_path)

@@ -20,7 +20,7 @@ import clserve
 from clserve import Error, JobSpec, run_job
 from clserve.jobs.output import lease
 from clserve.jobs.storage import locate
-from tests.jobs.samples import CONV, COPY, assert_results, chw, encoded, photos, pixels, results
+from tests.jobs.samples import CONV, COPY, assert_results, chw, encoded, failures, photos, pixels, results
 from tests.jobs.scenarios.s3_store import ENDPOINT, KEY, SECRET, get, put, start_server, store, wait_for
 
 HOME = Path(tempfile.mkdtemp())
@@ -78,9 +78,20 @@ def check_tables_and_written_images():
     assert_results(drawn, dict(enumerate(photos(5).values())))
 
 
+def check_a_csv_of_paths():
+    images = photos(3)
+    put({f"set/images/{name}": encoded(image) for name, image in images.items()})
+    lines = ["Path;label", "../images/0000.png;007", "s3://data/set/images/0001.png;b", "gone.png;c"]
+    put({"set/tables/t.csv": "\r\n".join(lines).encode("utf-8-sig")})
+    run_job(JobSpec(model=COPY, input="s3://data/set/tables/t.csv", output=HOME / "paths", keep_columns="label"))
+    assert_results(results(HOME / "paths"), dict(enumerate(list(chw(images).values())[:2])))
+    assert (results(HOME / "paths", "label"), list(failures(HOME / "paths"))) == ({0: "007", 1: "b"}, [2])
+
+
 server = start_server()
 ray.init(nodes.start_node(num_cpus=2).gcs_address)
 os.environ.update(AWS_ENDPOINT_URL=ENDPOINT, AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=SECRET)
 wait_for(server)
 check_refusals(check_images_and_resuming())
+check_a_csv_of_paths()
 check_tables_and_written_images()

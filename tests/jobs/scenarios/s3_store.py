@@ -61,6 +61,7 @@ class Proxy(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Request)
         self.fault = lambda request: None
+        self.downloads = []  # the path and size of each
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -82,6 +83,8 @@ class _Request(BaseHTTPRequestHandler):
             upstream.request(self.command, self.path, body, dict(self.headers), encode_chunked=self._is_chunked)
             answer = upstream.getresponse()
             content = answer.read()
+        if self.command == "GET":
+            self.server.downloads.append((self.path, len(content)))
         headers = [(name, value) for name, value in answer.getheaders() if name != "Transfer-Encoding"]
         headers += [("Content-Length", len(content))] * (answer.getheader("Content-Length") is None)
         self.close_connection = fault is not None

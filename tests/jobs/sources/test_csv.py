@@ -10,7 +10,7 @@ from clserve import InputError
 from clserve.jobs.sources.tables import lines
 from tests.jobs.sources.records import HOOK, TEXT, kept, opened, read
 
-ROWS = [["007", "one, two; three"], ["1e3", 'a "quoted"\nline break'], ["NA", "café\t猫"], ["2020-01-02", " null "]]
+ROWS = [["007", "one, two; three\0"], ["1e3", 'a "quoted"\nline break'], ["NA", "café\t猫"], ["2020-01-02", " null "]]
 
 
 def written(rows=ROWS, header=("url", "text"), **dialect):

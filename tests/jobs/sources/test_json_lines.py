@@ -20,8 +20,13 @@ def table(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_bom_crlf_empty_lines_and_spaces_change_nothing(table, encoding):
-    source = table('\r\n{"Text": "a\u2028b"}\r\n \r\n  {"n": 1, "Text": "\\ud83d\\ude00\\n"} '.encode(encoding))
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_a_bom_line_ends_empty_lines_and_spaces_change_nothing(table, encoding, end):
+    source = table(
+        '\r\n{"Text": "a\u2028b"}\r\n \r\n  {"n": 1, "Text": "\\ud83d\\ude00\\n"} '.replace("\r\n", end).encode(
+            encoding
+        )
+    )
     assert (source.ids.to_pylist(), read(source)) == ([0, 1], ["a\u2028b", "😀\n"])
 
 
@@ -84,7 +89,7 @@ def test_a_column_that_no_type_holds_matters_only_if_it_is_read(table, values):
         (b"{'text': 'a'}", "is not a whole JSON object"),
         (b'{"text": "a"}{"text": "b"}', "is not a whole JSON object: Extra data"),
         (b'{\n"text": "a"\n}', "is not a whole JSON object"),
-        (b'[{"text": "a"}]', "is not a JSON object"),
+        (b'[\n{"text": "a"}]', "is not a JSON object"),
         (b"null", "is not a JSON object"),
         (b'{"text": "\\ud83d"}', "has half of a surrogate pair"),
         (b'{"text": "caf\xe9"}', "is not UTF-8 text"),

@@ -36,7 +36,7 @@ def read_header(file: ReadAhead, whole: Span, expected: Sequence[str]) -> Header
     """None for a file without one. `expected` are the columns that the job names."""
     file.seek(whole.start)
     head = (content := file.read(_MAX_HEADER_BYTES)).decode(whole.encoding, "replace")
-    if content.startswith((b"PK\3\4", b"\x1f\x8b")) or "\0" in head[:100]:
+    if content.startswith((b"PK\3\4", b"\x1f\x8b")) or re.match(r"[^\r\n]*\0", head):
         raise InputError("it is a workbook, or compressed, and not text. Save it as CSV UTF-8")
     head += "\n" * (whole.size <= _MAX_HEADER_BYTES)
     above = _ABOVE_HEADER.match(head)

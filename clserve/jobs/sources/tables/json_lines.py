@@ -48,7 +48,7 @@ class _JsonGroup(LineGroup):
 
 
 def _split(text: str, is_last: bool) -> tuple[list[str], str]:
-    *lines, rest = text.split("\n")
+    *lines, rest = text.replace("\r", "\n").split("\n")
     return [line for line in lines if line and not line.isspace()], rest
 
 
@@ -121,16 +121,16 @@ def _types_by_python(lines: list[str], text: str) -> _Types:
     """Names the line at fault, and lets a column that the job may never read be of several types."""
 
     def refusal(line: str, problem: str) -> BadLine:
-        return BadLine(problem, f"\n{text}".index(f"\n{line}\n"))
+        return BadLine(problem, f"\n{text}".replace("\r", "\n").index(f"\n{line}\n"))
 
     columns = dict[str, list[Any]]()
     for line in lines:
+        if not line.lstrip().startswith("{"):
+            raise refusal(line, "is not a JSON object. JSON Lines has one on each line, with no list around them")
         try:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise refusal(line, f"is not a whole JSON object: {getattr(error, 'msg', reason(error))}") from None
-        if not isinstance(row, dict):
-            raise refusal(line, "is not a JSON object. JSON Lines has one on each line, with no list around them")
         if _SURROGATE.search(line) and re.search("[\ud800-\udfff]", json.dumps(row, ensure_ascii=False)):
             raise refusal(line, "has half of a surrogate pair, from \\ud800 to \\udfff, which is no character")
         for name, value in row.items():
