@@ -1,6 +1,7 @@
 """Finds the columns that a job's options name."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from clserve.errors import InputError
 
@@ -11,6 +12,21 @@ def matching(name: str, columns: Sequence[str]) -> list[str]:
     """The columns of that name, or else those that differ from it only in letter case or surrounding spaces."""
     folded = name.strip().casefold()
     return [each for each in columns if each == name] or [each for each in columns if each.strip().casefold() == folded]
+
+
+class AnyCaseDict(dict[str, Any]):
+    """A row for a hook, in which a name is looked up as an option's is."""
+
+    def __missing__(self, name: str) -> Any:
+        if isinstance(name, str) and len(found := matching(name, list(self))) == 1:
+            return self[found[0]]
+        raise KeyError(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
 
 
 def find_column(name: str, columns: Sequence[str], owner: object) -> str:

@@ -90,7 +90,7 @@ def _from_folder(folder: StoragePath, title: str, files: dict[str, int], wanted:
     if others:
         logger.warning("Leaving out the files in %s that are not %s files: %s.", title, chosen.name, named)
         files = {name: stat for name, stat in files.items() if suffix_of(name) in suffixes}
-    if chosen.has_columns:  # as for Arrow and Spark, `_temporary/` and the like are not part of a table
+    if chosen in (PARQUET, CSV, JSON_LINES):  # as for Arrow and Spark, `_temporary/` and the like are not the table
         files = {name: stat for name, stat in files.items() if "/_" not in f"/{name}"} or files
     return FileListing(chosen, str(folder), folder, files)
 

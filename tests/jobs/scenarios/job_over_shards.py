@@ -100,12 +100,15 @@ def check_killing_and_resuming(size):
         with start("out", reads=20) as job:
 
             def is_time(job=job, goal=goal):
-                has_begun = store.get_file_info("data/out/_job.json").is_file
-                return job.poll() is not None or (has_begun and len(parts("out")) >= goal)
+                return job.poll() is not None or (
+                    len(parts("out")) >= goal and store.get_file_info("data/out/_job.json").is_file
+                )
 
-            wait_until(is_time)
-            time.sleep(chance.uniform(0, 0.05))  # only varies where the signal lands
-            job.send_signal(how)
+            try:
+                wait_until(is_time, 120)
+                time.sleep(chance.uniform(0, 0.05))  # only varies where the signal lands
+            finally:
+                job.send_signal(how)
             said = job.communicate()[1].decode()
         assert job.returncode == (1 if how == signal.SIGTERM else -how), said
 

@@ -105,6 +105,22 @@ def test_a_changed_image_behind_an_unchanged_table_is_noticed(run, parquet, tmp_
     assert_results(results(out), chw(dict(enumerate([*list(images.values())[:4], pixels(9)]))))
 
 
+def test_resuming_does_added_rows_and_notices_changed_ones_whatever_the_headers_letter_case(run, file, out):
+    def number(row):
+        return np.full((1, 1, 1), int(row["n"]) * int(row.get("SIGN")), np.float32)
+
+    def run_over(values):
+        if file.exists():
+            next_change_time(file)
+        return run(COPY, save(file, N=values, Sign=["-1"] * len(values)), preprocess=number)
+
+    assert run_over(["1", "2"]).done == 2
+    assert run_over(["1", "2", "3"]).done == 1
+    with pytest.raises(InputError, match=r"1 of the inputs changed .* such as 1"):
+        run_over(["1", "7", "3"])
+    assert results(out) == {0: [[[-1]]], 1: [[[-2]]], 2: [[[-3]]]}
+
+
 def test_a_hook_gets_plain_values_and_arrays_that_it_may_write_to(parquet):
     day, image = datetime.date(2020, 1, 2), {"bytes": b"x", "path": None}
     save(parquet, n=[1, None], x=[[[1.5]], [[1.0], []]], tags=[["a"], None], day=[day] * 2, image=[image] * 2)

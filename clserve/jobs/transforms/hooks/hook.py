@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from clserve.errors import InputError
+from clserve.jobs.sources.columns import AnyCaseDict
 from clserve.jobs.storage import reason
 from clserve.jobs.transforms.images.opening import pillow_limits, upright_size
 from clserve.jobs.transforms.interface import Preprocessor
@@ -37,7 +38,7 @@ class Hook:
     def __call__(self, *arguments: dict[str, Any]) -> Any:
         """The function gets arrays of its own, which it may write to."""
         function = self._function
-        copies = [{name: _own(value) for name, value in each.items()} for each in arguments]
+        copies = [AnyCaseDict({name: _own(value) for name, value in each.items()}) for each in arguments]
         try:
             return function(*copies)
         except (Exception, SystemExit) as error:
