@@ -18,6 +18,7 @@ from clserve.graph.passes.merge_padding import merge_padding
 from clserve.graph.passes.merge_projections import merge_projections
 from clserve.graph.passes.merge_reshapes import merge_reshapes
 from clserve.graph.passes.merge_slices import merge_slices
+from clserve.graph.passes.push_down_slices import push_down_slices
 from clserve.graph.target import Target
 
 _PASSES = (
@@ -27,6 +28,7 @@ _PASSES = (
     fuse_attention,
     merge_reshapes,
     drop_unused,
+    push_down_slices,
     merge_padding,
     merge_slices,
     delay_transposes,
