@@ -1,11 +1,9 @@
 """Which of a job's options contradict each other, and which mean nothing without another."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any
 
 from clserve.errors import InputError
-
-if TYPE_CHECKING:
-    from clserve.jobs.spec import JobSpec
 
 # An option, the others that it rules out, and why.
 _EXCLUDED = (
@@ -28,25 +26,22 @@ _NEEDED = (
 )
 
 
-def is_set(spec: "JobSpec", name: str) -> bool:
-    return bool(getattr(spec, name) != type(spec).model_fields[name].default)
-
-
-def check_conflicts(spec: "JobSpec") -> None:
+def check_conflicts(options: Mapping[str, Any]) -> None:
+    """`options` are a spec's fields that are not at their defaults."""
     for name, others, why in _EXCLUDED:
         for other in others:
-            if is_set(spec, name) and is_set(spec, other):
+            if name in options and other in options:
                 raise InputError(f"{name} and {other} do not go together, since {why}. Give one of them")
-    if spec.argmax and spec.images == "jpg":
+    if "argmax" in options and options.get("images") == "jpg":
         raise InputError("JPEG would blur argmax's class numbers. Write the images as png")
-    if spec.tile and spec.tile <= 2 * spec.overlap:
-        raise InputError(f"a tile includes its overlap on both sides, so it must be over {2 * spec.overlap}")
+    if "tile" in options and options["tile"] <= (context := 2 * options.get("overlap", 0)):
+        raise InputError(f"a tile includes its overlap on both sides, so it must be over {context}")
 
 
-def check_complete(spec: "JobSpec") -> None:
+def check_complete(options: Mapping[str, Any]) -> None:
     """For a spec that has its repository's defaults, which may give what is needed."""
     for name, needed, message in _NEEDED:
-        if is_set(spec, name) and not any(is_set(spec, other) for other in needed):
+        if name in options and options.keys().isdisjoint(needed):
             raise InputError(message)
-    if is_set(spec, "iou") and spec.detect != "yolo":
+    if "iou" in options and options.get("detect") != "yolo":
         raise InputError("--iou is for --detect yolo")

@@ -185,12 +185,17 @@ class JobSpec(Frozen):
     def _check(self) -> Self:
         Settings(**pool_arguments(self))
         validated(Normalize, {"mean": self.mean or 0, "std": self.std or 1})
-        check_conflicts(self)
+        check_conflicts(changed_fields(self))
         if not _may_be_repository(self.model):
-            check_complete(self)
+            check_complete(changed_fields(self))
         if self.image_range[0] >= self.image_range[1]:
             raise ValueError(f"image_range is the value of black and then that of white, got {self.image_range}")
         return self
+
+
+def changed_fields(spec: JobSpec) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    return {name: value for name, value in spec if value != JobSpec.model_fields[name].default}
 
 
 def pool_arguments(spec: JobSpec) -> dict[str, Any]:

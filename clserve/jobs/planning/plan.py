@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clserve.errors import InputError
-from clserve.jobs.combinations import check_complete, is_set
+from clserve.jobs.combinations import check_complete
 from clserve.jobs.output.manifest import Manifest, version_for
 from clserve.jobs.output.writer import Encoding
 from clserve.jobs.planning.defaults import with_defaults
@@ -16,7 +16,7 @@ from clserve.jobs.planning.preprocessing import load_preprocess, plan_preprocess
 from clserve.jobs.planning.sampling import takes_one_row
 from clserve.jobs.sources.columns import IMAGE_SIZE
 from clserve.jobs.sources.source import Source
-from clserve.jobs.spec import JobSpec
+from clserve.jobs.spec import JobSpec, changed_fields
 from clserve.jobs.transforms.adapter import AdaptedOp, InputAdapter
 from clserve.jobs.transforms.batching import Batcher, BatchReader, RowSchema, ShapeBatcher
 from clserve.jobs.transforms.columns import OutputSchema
@@ -69,7 +69,7 @@ class JobPlan:
 def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     hook, kind = load_preprocess(spec, model.op, source)
     spec = with_defaults(spec, model, kind)
-    check_complete(spec)
+    check_complete(changed_fields(spec))
     measured = set(IMAGE_SIZE).intersection(spec.keep_columns or ()) - {each.name for each in source.kept_schema or ()}
     wants_sizes = bool(measured or spec.postprocess or spec.detect)
     preprocessing = plan_preprocessing(spec, model.op, source, hook, kind, wants_sizes)
@@ -131,6 +131,6 @@ def _batch_size(spec: JobSpec, row_bytes: int, fixed_rows: int | None, is_slow: 
 
 
 def _settings(spec: JobSpec, model: LoadedModel, source: Source) -> dict[str, Any]:
-    changed = {name: value for name, value in spec if name in _SETTINGS and is_set(spec, name)}
+    changed = {name: value for name, value in changed_fields(spec).items() if name in _SETTINGS}
     id_type = str(source.ids.type).removeprefix("large_")
     return {"model": model.digest, "inputs": source.holds, "id_type": id_type, **changed, **source.settings()}

@@ -34,6 +34,8 @@ def load_hook(flag: str, given: str | Callable[..., Any]) -> Hook:
         pickled, imported = _checked_and_pickled(flag, given, local_modules)
         return Hook(flag, pickled, digest_of([given, imported]), _declared_schema(given))
     where, _, name = given.rpartition(":")
+    if where == "__main__" and callable(function := getattr(sys.modules[where], name, None)):  # which may have no file
+        return load_hook(flag, function)
     file = Path(where).expanduser().absolute() if where.endswith(".py") else None
     with importing_afresh(file.parent if file else Path.cwd()):
         try:
