@@ -106,10 +106,14 @@ def run(
             from clserve.jobs.dry_run import dry_run as check_job
             from clserve.jobs.run import run_job
 
+            only_json = contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout)  # a hook may print
             if spec.dry_run and as_json:
-                print_json(asdict(check_job(spec, progress=True)))
+                with only_json:
+                    plan = check_job(spec, progress=True)
+                print_json(asdict(plan))
                 return
-            summary = run_job(spec, progress=True)
+            with only_json:
+                summary = run_job(spec, progress=True)
     except (InputError, SpecError, UnsupportedModel) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(_WRONG_USAGE) from None

@@ -1,6 +1,7 @@
 """What `--preprocess` and `--postprocess` are given, and what becomes of what they return or raise."""
 
 import io
+import json
 import sys
 
 import numpy as np
@@ -131,3 +132,11 @@ def test_a_row_for_which_preprocess_returns_something_else_fails_alone(run, fold
 def test_a_hook_that_can_never_work_stops_the_job(run, folder, fields, kind, message):
     with pytest.raises(kind, match=message):
         run(COPY, folder, **fields)
+
+
+def test_what_a_hook_prints_stays_out_of_the_commands_json(backend, command, folder, tmp_path):
+    clserve.save(COPY, tmp_path / "copy.yaml")
+    write(tmp_path, {"loud.py": b"print('loading')\ndef f(outputs, row):\n    return outputs"})
+    ended = command("copy.yaml", "in", "out", "--postprocess", "loud.py:f", "--json")
+    assert json.loads(ended.stdout)["done"] == 5
+    assert "loading" in ended.stderr

@@ -1,0 +1,11 @@
+version: 1
+model: encoder.onnx
+input: in.csv
+tokenizer: tokenizer.json
+max_length: 16
+pooling: mean
+keep_columns: [url]
+device: cpu
+output: embedded
+normalize: true
+fixed_size: true
