@@ -29,7 +29,7 @@ class DryRunReport:
     total: int
     already_done: int
     options: dict[str, Any]  # those that are not at their defaults, whether the user or a repository set them
-    batch_size: int
+    batch_size: int | None  # None for text, whose batches are sized by their tokens
     model_inputs: dict[str, str]  # the dtype and shape of a row, for the first usable input
     model_outputs: dict[str, str]
     columns: list[str]
@@ -40,7 +40,7 @@ class DryRunReport:
             "Model": self.model + f" at {self.commit}" * bool(self.commit),
             "Input": f"{self.input}: {self.total:,} inputs, {self.total - self.already_done:,} to do",
             "Options": " ".join(_as_flag(name, value) for name, value in self.options.items()),
-            "Batch size": str(self.batch_size),
+            "Batch size": str(self.batch_size or "by the texts' lengths"),
             "A row in": ", ".join(f"{name} {kind}".lstrip() for name, kind in self.model_inputs.items()),
             "A row out": ", ".join(f"{name} {kind}" for name, kind in self.model_outputs.items()),
             "Device": self.device,
@@ -73,7 +73,7 @@ def dry_run(spec: JobSpec, progress: bool, check_device: bool = True) -> DryRunR
         total=stats.total,
         already_done=stats.already_done,
         options={name: value for name, value in fields.items() if name not in _SHOWN_APART} | hooks,
-        batch_size=plan.batch_size,
+        batch_size=plan.batch_rows,
         model_inputs={name or "": f"{dtype} {shape}" for name, shape, dtype in schema},
         model_outputs={name: f"{y.dtype} {y.stored_shape(spec.model_layout)[1:]}" for name, y in outputs.items()},
         columns=_column_names(plan),

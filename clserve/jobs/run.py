@@ -80,7 +80,7 @@ def _finish(spec: JobSpec, job: Job, progress: bool, pool: Pool | None) -> None:
     try:
         if job.queue:
             counts = f"{stats.total - stats.already_done:,} of {stats.total:,}"
-            logger.info("To do: %s inputs, in batches of %d.", counts, job.plan.batch_size)
+            logger.info("To do: %s inputs, in batches of %s.", counts, job.plan.batch_rows or "like length")
             _execute(spec, job, progress, pool)
     except BaseException:
         with contextlib.suppress(Exception):

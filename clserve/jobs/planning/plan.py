@@ -51,6 +51,11 @@ class JobPlan:
     manifest: Manifest
 
     @property
+    def batch_rows(self) -> int | None:
+        """None if they depend on the texts' lengths."""
+        return batcher.max_rows if isinstance(batcher := self.reader.batcher, TextBatcher) else self.batch_size
+
+    @property
     def reads_with_hook(self) -> bool:
         return self.spec.preprocess is not None
 
@@ -92,6 +97,7 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     if preprocessing.text:
         batcher = _sized_for_results(preprocessing.text, adapted.result_bytes // rows, min_rows)
         batch_size, read_bytes = _MAX_FILES if is_slow else _MAX_ROWS if spec.preprocess else _MAX_TEXTS, _READ_BYTES
+        batch_bytes = min(adapted.result_bytes * batch_size // rows, _TEXT_TASK_BYTES)
 
     keeps_sizes = wants_sizes and preprocessing.has_sizes
     has_metadata = bool(keeps_sizes or encoding.kept or encoding.columns.token_axes)

@@ -39,6 +39,12 @@ def test_a_pooled_row_does_not_depend_on_its_neighbours(embed, out, pooling, poo
     assert_rows(out, "embedding", [pool(hidden_states(text)) for text in TEXTS])
 
 
+@pytest.mark.parametrize(("batch_size", "said"), [(None, "by the texts' lengths"), (3, "3")])
+def test_a_dry_run_says_what_the_batches_are(embed, capsys, batch_size, said):
+    embed(batch_size=batch_size, dry_run=True)
+    assert f"Batch size: {said}\n" in capsys.readouterr().out
+
+
 def test_a_result_for_each_token_has_no_padding(embed, out):
     embed(fixed_size=True)
     assert_rows(out, "last_hidden_state", map(hidden_states, TEXTS))
