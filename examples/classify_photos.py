@@ -1,4 +1,4 @@
-"""Labels photos with a trained ResNet, on a pool. Needs clserve's `demo` extra and huggingface-hub, not PyTorch."""
+"""Labels photos with a trained ResNet, on a pool. Needs clserve's `demo` extra, not PyTorch."""
 
 import argparse
 import json

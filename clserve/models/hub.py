@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from clserve.cache import write_atomically
 from clserve.errors import Error, SpecError
 from clserve.models.progress import announce
 from clserve.models.repository import OWN_FILES, Repository
@@ -56,7 +56,7 @@ class HubRepository(Repository):
             raise self._explained(error, self.name) from None
         for key in (listing.commit, revision):
             with contextlib.suppress(OSError):  # the cache may be read-only
-                self._record(key, listing)
+                write_atomically(self._record_file(key), json.dumps(listing))
         return listing
 
     def _fetch(self, file: str) -> Path:
@@ -79,13 +79,6 @@ class HubRepository(Repository):
 
         folder = f"models--{self._repo.replace('/', '--')}"  # so that it is copied and removed with the files
         return Path(constants.HF_HUB_CACHE, folder, ".clserve", f"{quote(revision, safe='')}.json")
-
-    def _record(self, revision: str, listing: _Listing) -> None:
-        file = self._record_file(revision)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-            (staged := Path(folder, file.name)).write_text(json.dumps(listing))
-            staged.replace(file)
 
     def _recorded(self, revision: str) -> _Listing | None:
         with contextlib.suppress(OSError, ValueError, TypeError):

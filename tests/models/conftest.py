@@ -11,7 +11,8 @@ def exports(tmp_path_factory):
     """A file's tests share their exports, but none is left from an earlier run."""
     folder = tmp_path_factory.mktemp("exports")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("clserve.models.export.cache.cache_folder", lambda: folder)
+        for module in ("export.cache", "defaults.tokenizer"):
+            patch.setattr(f"clserve.models.{module}.cache_folder", lambda: folder)
         yield folder
     shutil.rmtree(folder)  # pytest would keep its hundreds of megabytes for three runs
 

@@ -137,6 +137,8 @@ def test_nothing_is_pooled_unless_the_repository_and_the_flags_allow(on_text, ot
         (DENSE, "its modules are Transformer, Pooling, Dense, Normalize.*--postprocess"),
         ({"1_Pooling/config.json": {"pooling_mode_max_tokens": True}}, "pools with pooling_mode_max_tokens"),
         ({"tokenizer.json": None}, "no tokenizer.json.*--preprocess"),
+        ({"tokenizer.json": None, "vocab.txt": b"[CLS]\n[SEP]\n", "added_tokens.json": {"new": 2}}, "adds tokens"),
+        ({"tokenizer.json": None, "vocab.txt": b"a\n"}, "vocab.txt cannot be read"),
         ({"tokenizer_config.json": {"do_lower_case": True}}, "disagree about do_lower_case"),
         ({"sentence_bert_config.json": {"do_lower_case": True}}, "in lower case"),
     ],

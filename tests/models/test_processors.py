@@ -1,10 +1,14 @@
-"""The pixels that a repository's configuration gives a model, against those of transformers and timm."""
+"""The pixels and tokens that a repository's configuration gives a model, against those of transformers and timm."""
 
 import pytest
 from PIL import Image
+from tokenizers import Tokenizer
 
+from clserve.models.defaults.tokenizer import tokenizer_file
+from clserve.models.repository import FolderRepository
 from tests.jobs.samples import assert_results, results, write
-from tests.models.repositories import for_images
+from tests.models.repositories import as_files, for_images
+from tests.support.hub import model_file
 from tests.support.needs import library
 from tests.support.photos import photo
 
@@ -86,3 +90,16 @@ def test_a_configuration_of_timm(check, tmp_path, config):
     data = library("timm").data
     files = for_images(None, **{"config.json": {"architecture": "resnet18", "pretrained_cfg": config}})
     check(write(tmp_path / "model", files), data.create_transform(**data.resolve_data_config(pretrained_cfg=config)))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{}, {"do_lower_case": False, "tokenize_chinese_chars": False}, {"strip_accents": False, "unk_token": "[unused1]"}],
+)
+def test_a_tokenizer_that_is_only_a_vocabulary(tmp_path, config):
+    vocabulary = model_file("Xenova/all-MiniLM-L6-v2", "vocab.txt").read_bytes()
+    files = {"vocab.txt": vocabulary, "tokenizer_config.json": config, "config.json": {"model_type": "bert"}}
+    folder, pair = write(tmp_path, as_files(files)), ("Café's 東京 [MASK] unaffable 😀", "A\tsecond one.")
+    found = Tokenizer.from_file(str(tokenizer_file(FolderRepository(folder)))).encode(*pair)
+    expected = library("transformers").AutoTokenizer.from_pretrained(folder)(*pair)
+    assert (found.ids, found.type_ids) == (expected["input_ids"], expected["token_type_ids"])

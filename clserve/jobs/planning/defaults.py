@@ -1,12 +1,10 @@
 """Fills a job's spec with those of its repository's defaults that apply to it."""
 
-import os
-
 from clserve.errors import InputError
 from clserve.jobs.planning.model import LoadedModel
 from clserve.jobs.spec import JobSpec
 from clserve.models.defaults import Defaults, Refusal
-from clserve.models.defaults.text import tokenizer_file
+from clserve.models.defaults.tokenizer import TOKENIZER, UnusableTokenizer, tokenizer_file
 from clserve.models.loading import open_repository
 from clserve.ops.frozen import given_fields
 from clserve.specs.arguments import validated
@@ -32,15 +30,22 @@ def with_defaults(spec: JobSpec, model: LoadedModel, kind: str) -> JobSpec:
     """
     given = {name: value for name, value in given_fields(spec).items() if value is not None}
     if spec.tokenizer:
-        commit = model.commit if spec.tokenizer == spec.model else None
-        if repository := open_repository(spec.tokenizer, commit):
-            given["tokenizer"] = os.fspath(tokenizer_file(repository))
+        given["tokenizer"] = _tokenizer_path(spec.tokenizer, model.commit if spec.tokenizer == spec.model else None)
     wanted = model.defaults.keys() - given - _unused(spec, model, kind)
     defaults = _reproducible(spec, {name: model.defaults[name] for name in sorted(wanted)})
     if not defaults and not spec.tokenizer:
         return spec
     with at(f"with the defaults of {spec.model}"):
         return validated(JobSpec, defaults | given)
+
+
+def _tokenizer_path(tokenizer: str, commit: str | None) -> str:
+    if (repository := open_repository(tokenizer, commit)) is None:
+        return tokenizer
+    try:
+        return str(tokenizer_file(repository, repository.chosen_file or TOKENIZER))
+    except UnusableTokenizer as error:
+        raise InputError(f"the tokenizer {tokenizer} cannot be read: {error}. Name a {TOKENIZER} itself") from None
 
 
 def _reproducible(spec: JobSpec, defaults: Defaults) -> Defaults:

@@ -3,23 +3,17 @@
 import json
 import posixpath
 import re
-from pathlib import Path
 from typing import Any
 
+from clserve.models.defaults.tokenizer import TOKENIZER, TOKENIZER_CONFIG, UnusableTokenizer, tokenizer_file
 from clserve.models.defaults.values import Defaults, Refusal
 from clserve.models.repository import Repository
 
-_TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 # The first releases of sentence-transformers named this file after the architecture.
 _ENCODER_CONFIG = re.compile(r"sentence_[\w-]+_config\.json")
 _UNLIMITED = 1 << 30  # transformers writes 1e30 for no limit
 _TOKEN_OUTPUTS = {"last_hidden_state", "token_embeddings"}
 _OLD_POOLING_KEYS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
-_BERT_SETTINGS = {
-    "do_lower_case": "lowercase",
-    "strip_accents": "strip_accents",
-    "tokenize_chinese_chars": "handle_chinese_chars",
-}
 # Their positions start after the padding token's.
 _OFFSET_POSITIONS = "camembert", "longformer", "mpnet", "roberta", "xlm-roberta"
 
@@ -44,31 +38,20 @@ def max_positions(config: dict[str, Any]) -> int | None:
 
 
 def _max_length(repository: Repository) -> int | None:
-    limits = repository.config(_TOKENIZER_CONFIG).get("model_max_length"), max_positions(repository.config())
+    limits = repository.config(TOKENIZER_CONFIG).get("model_max_length"), max_positions(repository.config())
     return min((int(limit) for limit in limits if limit and limit < _UNLIMITED), default=None)
 
 
-def tokenizer_file(repository: Repository) -> Path:
-    """Also downloads the configuration beside it, which has its length and its padding token."""
-    name = repository.chosen_file or _TOKENIZER
-    repository.config(posixpath.join(posixpath.dirname(name), _TOKENIZER_CONFIG))
-    return repository.path(name)
-
-
 def _tokenizer(repository: Repository, arguments: dict[str, Any]) -> str | Refusal:
-    if _TOKENIZER not in repository.files:
-        return Refusal(f"it has no {_TOKENIZER}")
-    config = repository.config(_TOKENIZER_CONFIG)
+    config = repository.config(TOKENIZER_CONFIG)
     if changed := sorted(name for name, value in arguments.items() if config.get(name) != value):
         return Refusal(f"it changes its tokenizer's {changed[0]}")
     if repository.config().get("model_type", "").startswith("siglip"):
         return Refusal("it pads each text to one length, without a mask")
-    # transformers builds BERT's normaliser from the configuration, whatever the tokenizer's own file says.
-    normalizer = repository.config(_TOKENIZER).get("normalizer") or {}
-    for key, own in _BERT_SETTINGS.items() if normalizer.get("type") == "BertNormalizer" else ():
-        if config.get(key) not in (None, normalizer.get(own)) and normalizer.get(own) is not None:
-            return Refusal(f"its {_TOKENIZER} and {_TOKENIZER_CONFIG} disagree about {key}")
-    return str(repository.path(_TOKENIZER))
+    try:
+        return str(tokenizer_file(repository))
+    except UnusableTokenizer as error:
+        return Refusal(str(error))
 
 
 def _change_to_text(repository: Repository, encoder: dict[str, Any]) -> str | None:
@@ -79,7 +62,7 @@ def _change_to_text(repository: Repository, encoder: dict[str, Any]) -> str | No
     if encoder.get("processing_kwargs") or "message" in encoder.get("modality_config", {}):
         return "it formats each text before tokenizing it"
     if encoder.get("do_lower_case"):
-        normalizer = json.dumps(repository.config(_TOKENIZER).get("normalizer"))
+        normalizer = json.dumps(repository.config(TOKENIZER).get("normalizer"))
         if '"lowercase": true' not in normalizer and '"Lowercase"' not in normalizer:
             return "it puts each text in lower case, which its tokenizer does not"
     return None
