@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -65,7 +66,7 @@ def _axis(length: int, result_length: int, strides: Strides, overlap: int) -> Ti
     # Pyramid pooling has strides that no two tiles can share.
     stride = strides.total if strides.total < length else strides.scale.denominator
     margin = math.ceil(overlap * strides.scale)
-    step = min(length - 2 * overlap, (result_length - 2 * margin) / strides.scale) // stride * stride
+    step = min(Fraction(length - 2 * overlap), (result_length - 2 * margin) / strides.scale) // stride * stride
     if step <= 0:
         raise InputError(
             f"tiles of {length} leave nothing between two overlaps of {overlap}, as they must start at multiples of "
