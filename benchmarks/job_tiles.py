@@ -2,8 +2,8 @@
 
 Every process under `clserve run` is counted: the driver, Ray's own, the read and write tasks, and the worker. The
 total is their private memory, plus each shared-memory file that they hold (Ray's object store), plus the resident part
-of each library. The last two count once, and in full even if other programs share them. It is sampled every 20 ms.
-The mask is checked against PyTorch, in a window around the corner of four tiles.
+of each library. The last two count once, and in full even if other programs share them. The page cache is left out.
+Memory is sampled every 20 ms. The mask is checked against PyTorch, in a window around the corner of four tiles.
 """
 
 import argparse

@@ -13,8 +13,8 @@ _STORE_SHARE = 4  # the job's arrays may fill a quarter of an object store, for 
 class JobBackpressure:
     """Reads stop while too many batches are in flight, or too many bytes are in the object store."""
 
-    def __init__(self, scheduler: "TaskScheduler") -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: "TaskScheduler", reads_ahead: bool = True) -> None:
+        self._scheduler, self._reads_ahead = scheduler, reads_ahead
         self.in_flight = Counter[str]()  # by stage: "prefetch", "read", "compute" or "write"
         self.bytes_held = 0  # by batches in flight, and by results that are not yet written
         self.pool_capacity = 0  # the batches that the workers take at once
@@ -26,6 +26,8 @@ class JobBackpressure:
     @property
     def can_read(self) -> bool:
         limit = _READS_AHEAD * sum(self._scheduler.slots.values()) + 2 * self.pool_capacity
+        if not self._reads_ahead:
+            limit = max(self.pool_capacity, 1)
         return self.in_flight["read"] + self.in_flight["compute"] < limit and not self.is_store_full
 
     @property

@@ -79,7 +79,7 @@ class Pipeline:
 
     def __init__(self, job: Job, scheduler: "TaskScheduler") -> None:
         self._job, self._scheduler = job, scheduler
-        self._backpressure = JobBackpressure(scheduler)
+        self._backpressure = JobBackpressure(scheduler, job.plan.reads_ahead)
         self._in_flight = self._backpressure.in_flight
         self._retries = JobRetryPolicy(job.source, job.queue, job.failures, job.stats)
         self._adapt = functools.lru_cache(partial(job.plan.adapt, job.output_schema))

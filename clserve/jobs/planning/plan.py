@@ -63,6 +63,11 @@ class JobPlan:
     def writes_with_hook(self) -> bool:
         return self.spec.postprocess is not None
 
+    @property
+    def reads_ahead(self) -> bool:
+        """A large tiled image keeps a worker busy for long, so a queue of them would only fill the memory."""
+        return not self.spec.tile or self.batch_bytes < _READ_BYTES or self.spec.readers is not None
+
     def adapt(self, expected: OutputSchema, schema: RowSchema, rows: int) -> AdaptedOp:
         """The op for such a batch. Raises `InputError` unless its results have the `expected` schema."""
         adapted = self.adapter.adapt(schema, rows)

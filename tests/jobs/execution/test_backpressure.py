@@ -30,6 +30,24 @@ def test_reads_stop_at_a_quarter_of_each_nodes_object_store(backpressure):
     assert not backpressure.can_read
 
 
+@pytest.mark.parametrize(("fields", "most"), [({"tile": 8}, 2), ({"tile": 8, "readers": 4}, 4), ({"readers": 4}, 4)])
+def test_large_tiled_images_are_read_only_as_the_workers_take_them(run, tmp_path, monkeypatch, fields, most):
+    def submit_read(scheduler, *arguments):
+        in_flight.append(scheduler._in_flight + 1)
+        return submit(scheduler, *arguments)
+
+    def with_four_cores(scheduler):
+        scheduler.slots = {"here": 4}
+
+    in_flight, submit = [], InProcessScheduler.submit_read
+    monkeypatch.setattr(InProcessScheduler, "submit_read", submit_read)
+    monkeypatch.setattr(InProcessScheduler, "refresh", with_four_cores)
+    monkeypatch.setattr("clserve.jobs.planning.plan._READ_BYTES", 100)
+    monkeypatch.setattr("clserve.jobs.execution.write_buffer._MIN_FLUSH_SECONDS", 60)
+    assert run(COPY, write(tmp_path / "in", photos(6)), batch_size=1, **fields).done == 6
+    assert max(in_flight) == most
+
+
 def test_a_job_finishes_in_a_store_that_holds_only_one_batch(run, tmp_path, out, monkeypatch):
     monkeypatch.setattr(InProcessScheduler, "store_bytes", 4)
     run(COPY, write(tmp_path / "in", photos(6)), batch_size=2)
