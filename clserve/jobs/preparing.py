@@ -7,7 +7,7 @@ import numpy as np
 
 from clserve.errors import InputError
 from clserve.jobs.execution.input_queue import InputQueue
-from clserve.jobs.execution.pipeline import Job
+from clserve.jobs.execution.job import Job
 from clserve.jobs.output.failures import FailureLog
 from clserve.jobs.output.lease import Lease
 from clserve.jobs.output.manifest import read_manifest

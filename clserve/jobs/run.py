@@ -9,7 +9,8 @@ from functools import partial
 from clserve import cluster
 from clserve.errors import InputError, WriteError
 from clserve.jobs.dry_run import dry_run
-from clserve.jobs.execution.pipeline import Job, Pipeline
+from clserve.jobs.execution.job import Job
+from clserve.jobs.execution.pipeline import Pipeline
 from clserve.jobs.output.lease import Lease
 from clserve.jobs.preparing import plan_job, resume_job
 from clserve.jobs.progress import Counts, show_progress

@@ -93,7 +93,7 @@ def disk(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "stat", failing_stat)
     monkeypatch.setattr("clserve.jobs.storage.LocalPath", FailingPath)
     monkeypatch.setattr(outages, "_MAX_DELAY", 0.02)
-    monkeypatch.setattr(pipeline, "_TICK_SECONDS", 0.02)
+    monkeypatch.setattr("clserve.jobs.execution.event_loop._TICK_SECONDS", 0.02)
     return Disk(faults)
 
 

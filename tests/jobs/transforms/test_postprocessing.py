@@ -91,7 +91,7 @@ def test_a_widening_that_was_cut_short_is_finished(run, tmp_path, out, a_part_fo
 
     fields = {"postprocess": in_turn(1, 2.5), "batch_size": 1, "readers": 1}
     with monkeypatch.context() as patch:
-        patch.setattr("clserve.jobs.execution.pipeline.widen_part", fail)
+        patch.setattr("clserve.jobs.execution.write_stage.widen_part", fail)
         with pytest.raises(WriteError):
             run(COPY, write(tmp_path / "in", photos(2)), **fields)
     assert set(types(out)) == {pa.int64(), pa.float64()}
