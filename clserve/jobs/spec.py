@@ -20,6 +20,7 @@ from clserve.errors import SpecError
 from clserve.graph.target import Precision
 from clserve.jobs.combinations import check_complete, check_conflicts
 from clserve.jobs.storage import is_uri
+from clserve.models.loading import is_repository
 from clserve.ops import Normalize, Op
 from clserve.ops.frozen import Frozen
 from clserve.ops.spec import Layout
@@ -171,8 +172,8 @@ class JobSpec(Frozen):
     @model_serializer(mode="wrap")
     def _dump(self, handler: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
         """Leaves out what a repository is still to decide, which would override it when the dump is read back."""
-        is_repository = isinstance(self.model, str) and (self.model.startswith("hf://") or os.path.isdir(self.model))  # noqa: PTH112
-        return {name: x for name, x in handler(self).items() if name in self.model_fields_set or not is_repository}
+        is_whole = not is_repository(self.model)
+        return {name: value for name, value in handler(self).items() if is_whole or name in self.model_fields_set}
 
     @field_validator("mean")
     @classmethod

@@ -36,7 +36,7 @@ def load(source: Any, layout: Layout = "NCHW", example: Any = None) -> Op:
     if type(source).__name__ == "ModelProto":
         return model_from_onnx(source, layout)
     if repository := open_repository(source):
-        return find_model(repository).load(layout)[0]
+        return find_model(repository).load(layout)
     path = _as_path(source)
     if path.suffix.lower() in SPEC_SUFFIXES:
         return read_spec(path)

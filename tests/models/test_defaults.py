@@ -1,11 +1,14 @@
 """Which of a repository's defaults a job takes, which its flags override, and which are refused."""
 
+import pickle
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+import clserve
 from clserve import InputError, JobSpec, SpecError, run_job
 from tests.jobs.samples import classifier, pixels, results, write
 from tests.models.repositories import VIT, for_images, for_sentences, modules, tokens
@@ -169,6 +172,12 @@ def test_a_changed_folder_is_another_job(on_image, changed, message):
     on_image(for_images())
     with pytest.raises(InputError, match=message):
         on_image(changed)
+
+
+def test_a_loaded_repository_keeps_its_defaults_in_any_process(run, tmp_path, out):
+    model = pickle.loads(pickle.dumps(clserve.load(write(tmp_path / "model", for_sentences()))))
+    run(model, write(tmp_path, {"in.csv": b"text\na b c a b\n"}) / "in.csv")
+    np.testing.assert_allclose(results(out, "embedding")[0], unit(tokens("a b c").mean(0)), atol=1e-6)
 
 
 def test_a_spec_that_was_dumped_and_read_back_keeps_the_defaults(backend, tmp_path, out):

@@ -10,7 +10,7 @@ from clserve import SpecError, UnsupportedModel
 from tests.support.guarded import session
 from tests.support.needs import library
 
-pytestmark = [pytest.mark.full, pytest.mark.usefixtures("export_here")]
+pytestmark = pytest.mark.full
 
 ENCODER = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
 VISION, TEXT = ENCODER | {"image_size": 32, "patch_size": 16}, ENCODER | {"vocab_size": 50}
@@ -50,7 +50,7 @@ def assert_close(found, expected):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_image_model_matches_transformers(tmp_path, class_name, config, size, output):
+def test_an_image_model_matches_transformers(export_here, tmp_path, class_name, config, size, output):
     module, torch = saved(tmp_path, class_name, config), library("torch")
     model, x = clserve.load(tmp_path), torch.randn(5, 3, *size)
     assert (list(model.inputs), list(model.outputs)) == (["pixel_values"], [output])
@@ -59,7 +59,7 @@ def test_an_image_model_matches_transformers(tmp_path, class_name, config, size,
     assert model.rows_independent
 
 
-def test_a_masked_language_model_in_shards_also_gives_its_tokens_states(tmp_path):
+def test_a_masked_language_model_in_shards_also_gives_its_tokens_states(export_here, tmp_path):
     module, torch = saved(tmp_path, "BertForMaskedLM", TEXT, max_shard_size="20KB"), library("torch")
     assert (tmp_path / "model.safetensors.index.json").exists()
     ids = torch.randint(50, (4, 11))
@@ -69,7 +69,9 @@ def test_a_masked_language_model_in_shards_also_gives_its_tokens_states(tmp_path
     assert_close(found["last_hidden_state"], module.bert(**inputs).last_hidden_state)
 
 
-def test_an_export_is_kept_until_the_weights_change_and_then_needs_no_pytorch(tmp_path, monkeypatch, capsys):
+def test_an_export_is_kept_until_the_weights_change_and_then_needs_no_pytorch(
+    export_here, tmp_path, monkeypatch, capsys
+):
     saved(tmp_path, seed=1)
     first = clserve.load(tmp_path)
     assert f"Exporting {tmp_path} to ONNX" in capsys.readouterr().err
@@ -81,11 +83,12 @@ def test_an_export_is_kept_until_the_weights_change_and_then_needs_no_pytorch(tm
 
 
 @pytest.mark.parametrize("class_name", ["ViTModel", "OwnModel"])
-def test_a_repositorys_code_is_never_run(tmp_path, class_name):
+def test_a_repositorys_code_is_never_run(request, tmp_path, class_name):
     saved(folder := tmp_path / "model")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit_config(folder, architectures=[class_name], auto_map=dict.fromkeys(("AutoConfig", "AutoModel"), "own.OwnModel"))
     if class_name == "ViTModel":
+        request.getfixturevalue("export_here")
         assert list(clserve.load(folder).outputs) == ["last_hidden_state", "pooler_output"]
     else:
         with pytest.raises(UnsupportedModel, match=r"has no OwnModel.*own code is never run"):
@@ -93,7 +96,7 @@ def test_a_repositorys_code_is_never_run(tmp_path, class_name):
     assert not (tmp_path / "ran").exists()
 
 
-def test_missing_weights_are_refused_and_not_made_up(tmp_path, exports):
+def test_missing_weights_are_refused_and_not_made_up(export_here, tmp_path, exports):
     saved(tmp_path)
     edit_config(tmp_path, architectures=["ViTForImageClassification"])
     with pytest.raises(UnsupportedModel, match=r"its weights lack classifier\.bias"):

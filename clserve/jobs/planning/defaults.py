@@ -20,7 +20,7 @@ _EMBEDDING = {"pooling", "normalize"}
 def for_listing(spec: JobSpec, model: LoadedModel) -> JobSpec:
     """Of the defaults, a source needs only to know whether its strings are text."""
     is_text = "tokenizer" in model.defaults and spec.tokenizer is None
-    return spec.model_copy(update={"tokenizer": spec.model}) if is_text else spec
+    return spec.model_copy(update={"tokenizer": _name(spec)}) if is_text else spec
 
 
 def with_defaults(spec: JobSpec, model: LoadedModel, kind: str) -> JobSpec:
@@ -35,8 +35,12 @@ def with_defaults(spec: JobSpec, model: LoadedModel, kind: str) -> JobSpec:
     defaults = _reproducible(spec, {name: model.defaults[name] for name in sorted(wanted)})
     if not defaults and not spec.tokenizer:
         return spec
-    with at(f"with the defaults of {spec.model}"):
+    with at(f"with the defaults of {_name(spec)}"):
         return validated(JobSpec, defaults | given)
+
+
+def _name(spec: JobSpec) -> str:
+    return spec.model if isinstance(spec.model, str) else spec.model.label
 
 
 def _tokenizer_path(tokenizer: str, commit: str | None) -> str:
@@ -59,7 +63,7 @@ def _reproducible(spec: JobSpec, defaults: Defaults) -> Defaults:
             step = "preprocess" if name in _IMAGES | _TEXT else "postprocess"
             function = "a function that returns an array" if spec.preprocess and name in _IMAGES else "a function"
             raise InputError(
-                f"clserve cannot reproduce the {step}ing of {spec.model}: {refusal.reason}. "
+                f"clserve cannot reproduce the {step}ing of {_name(spec)}: {refusal.reason}. "
                 f"Do that step with --{step} and {function}" + f", or give --{name} yourself" * (name != step)
             )
     return defaults

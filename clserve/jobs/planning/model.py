@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from clserve.errors import InputError, SpecError
 from clserve.jobs.output.manifest import Manifest
 from clserve.jobs.storage import LocalPath, StoragePath, locate, reason
-from clserve.models.loading import find_model, open_repository
+from clserve.models.loading import RepositoryModel, find_model, open_repository
 from clserve.ops import Op
 from clserve.ops.spec import Layout
 from clserve.specs.files import load
@@ -32,13 +32,14 @@ class LoadedModel(NamedTuple):
 
 def load_model(model: str | Op, layout: Layout, earlier: Manifest | None = None) -> LoadedModel:
     """A model on the hub stays at the commit that an `earlier` run found for the same name."""
+    if isinstance(model, RepositoryModel):
+        return LoadedModel(model, model.fingerprint, dict(model.defaults), model.hub_name, model.commit)
     if isinstance(model, Op):
         return LoadedModel(model, model.fingerprint)
     if repository := open_repository(model, earlier.commit if earlier and earlier.repository == model else None):
         found = find_model(repository)
-        op, defaults = found.load(layout)
-        digest = found.source_digest or _digest(found.file)
-        return LoadedModel(op, digest, defaults, model if repository.commit else None, repository.commit)
+        op, digest = found.load(layout), found.source_digest or _digest(found.file)
+        return LoadedModel(op, digest, dict(op.defaults), op.commit and model, op.commit)
     with local_file(model) as file:
         return LoadedModel(load(file, layout), _digest(file))
 

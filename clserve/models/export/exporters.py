@@ -86,7 +86,7 @@ def summary(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     text = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    return f"{text}. {INSTALL_EXTRA}" if isinstance(error, ImportError) else text
+    return f"{text.partition('. ')[0]}. {INSTALL_EXTRA}" if isinstance(error, ImportError) else text
 
 
 def capture(module: Exportable, attempt: Attempt, file: Path) -> None:
