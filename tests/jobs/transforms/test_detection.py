@@ -121,6 +121,12 @@ def test_a_hook_gets_the_detections(run, detr, wide, out):
     assert_each_row(out, labels=["dog"], right=0.75)
 
 
+def test_detr_takes_a_hooks_array_to_show_the_whole_image(run, detr, wide, out):
+    run(detr, write(wide, {"own.png": b"another format"}), detect="detr", preprocess=lambda row: np.ones((3, 8, 8)))
+    assert_each_row(out, boxes=[[0, 32, 64, 64], [32, 24, 96, 40]])
+    assert "not an image" in failures(out)["own.png"]
+
+
 def test_nan_fails_its_row_and_is_not_read_as_no_objects(run, tmp_path, out):
     graph = """(float[N, 3, 5, 6] x) => (float[N, 5, 6] y)
     { mean = ReduceMean <keepdims = 0> (x, axes) y = Div(mean, mean) }"""
