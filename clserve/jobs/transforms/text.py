@@ -25,7 +25,8 @@ Text = str | tuple[str, str]
 
 
 def read_text(row: dict[str, Any]) -> Text:
-    if not (text := row["data"]) or not row.get("pair", True):
+    text = row["data"]
+    if any(not each or each.isspace() for each in (text, row.get("pair", text))):
         raise InputError("the text is empty")
     return (text, row["pair"]) if "pair" in row else text
 

@@ -77,6 +77,11 @@ def test_an_empty_text_fails_alone_and_the_others_keep_their_columns(embed, out)
     assert results(out, "text") == dict(enumerate(TEXTS, 1))
 
 
+def test_a_blank_text_from_a_hook_fails_alone(embed, out):
+    embed(["a cat", "dog"], preprocess=lambda row: row["text"].replace("dog", " \n"), pooling="cls")
+    assert (list(results(out, "embedding")), failures(out)) == ([0], {1: "the text is empty"})
+
+
 def test_a_token_that_the_model_lacks_fails_its_row_alone(embed, out, tmp_path):
     embed([*TEXTS, "the zebra"], pooling="cls", tokenizer=write_tokenizer(tmp_path / "t", [*WORDS, "zebra"]))
     assert failures(out).keys() == {len(TEXTS)}
