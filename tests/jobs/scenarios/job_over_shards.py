@@ -1,4 +1,4 @@
-"""A job from shards in S3 to S3, with both hooks, on two nodes: whole, and then killed at seeded moments."""
+"""A job from shards in S3 to S3, with both hooks, on two nodes, which is killed at seeded moments."""
 
 import tests.support.nodes as nodes  # isort: split
 
@@ -22,6 +22,7 @@ from tests.support.workload import wait_until
 HOME = Path(tempfile.mkdtemp())  # the driver's working folder, from which no node imports
 IMAGES = {f"{number // 60:05}.tar/n{number}": pixels(number, 24, 24) for number in range(360)}
 FAILING = {"00001.tar/n77": "--preprocess raised", "00004.tar/n250": "--postprocess raised"}
+CHANCE = random.Random(16)
 HOOKS = f"""
 import io, os, pathlib
 from PIL import Image, ImageOps
@@ -51,23 +52,19 @@ def upload_shards():
     return sum(map(len, files.values()))
 
 
-def start(output, reads=10**6):
+def start(reads=10**6):
     flags = ["--preprocess=hooks.py:mirror", "--postprocess=hooks.py:pool", "--keep-columns=cls", "--batch-size=4"]
     flags += ["--device=cpu", f"--address={head.gcs_address}", "--json"]
     command = [sys.executable, Path(__file__).with_name("small_parts.py"), str(reads), "run", "conv.yaml"]
-    return subprocess.Popen([*command, "s3://data/in", f"s3://data/{output}", *flags], cwd=HOME, stdout=-1, stderr=-1)
+    return subprocess.Popen([*command, "s3://data/in", "s3://data/out", *flags], cwd=HOME, stdout=-1, stderr=-1)
 
 
-def finish(output):
-    with start(output) as job:
-        summary, said = job.communicate()
-    assert job.returncode == 3, said.decode()
-    return json.loads(summary)
+def names(folder):
+    return {file.base_name for file in store.get_file_info(fs.FileSelector(f"data/{folder}", allow_not_found=True))}
 
 
-def parts(output):
-    files = store.get_file_info(fs.FileSelector(f"data/{output}", allow_not_found=True))
-    return {file.base_name for file in files if file.extension == "parquet"}
+def parts():
+    return {name for name in names("out") if name.endswith(".parquet")}
 
 
 def downloaded():
@@ -76,60 +73,62 @@ def downloaded():
     return sum(sizes)
 
 
-def check_output(output):
+def check_output():
     done = {key: image for key, image in IMAGES.items() if key not in FAILING}
     right = {
         key: CONV.reference(x[None, :, ::-1].transpose(0, 3, 1, 2) / 255)[0, :, :, 0].mean(1) for key, x in done.items()
     }
-    assert_results(results(f"data/{output}", "left", filesystem=store), right, 1e-5)
-    assert results(f"data/{output}", "label", filesystem=store) == {key: int(key.partition("/n")[2]) for key in done}
-    failed = [json.loads(line) for line in get(f"{output}/_failed.jsonl").splitlines()]
+    assert_results(results("data/out", "left", filesystem=store), right, 1e-5)
+    assert results("data/out", "label", filesystem=store) == {key: int(key.partition("/n")[2]) for key in done}
+    failed = [json.loads(line) for line in get("out/_failed.jsonl").splitlines()]
     assert [(each["id"], " ".join(each["error"].split()[:2])) for each in failed] == list(FAILING.items())
 
 
-def check_a_whole_run_downloads_each_shard_once(size):
-    assert finish("whole")["done"] == len(IMAGES) - len(FAILING)
-    assert size <= downloaded() < 1.05 * size
-    check_output("whole")
+def kill(how, is_time):
+    with start(reads=20) as job:
+        try:
+            wait_until(lambda: job.poll() is not None or is_time(), 120)
+            time.sleep(CHANCE.uniform(0, 0.05))  # only varies where the signal lands
+        finally:
+            job.send_signal(how)
+        said = job.communicate()[1].decode()
+    assert job.returncode == (1 if how == signal.SIGTERM else -how), said
+
+
+def kill_while_writing(how):
+    goal = len(parts()) + CHANCE.randint(3, 6)
+    kill(how, lambda: len(parts()) >= goal)
 
 
 def check_killing_and_resuming(size):
-    chance = random.Random(16)
-    for number, how in enumerate([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGKILL]):
-        goal = len(parts("out")) + chance.randint(1, 4) if number else 0  # the first is killed as it starts
-        with start("out", reads=20) as job:
+    kill_while_writing(signal.SIGKILL)
+    assert size <= downloaded() < 1.02 * size  # for listing the shards, and for the samples that were run
+    earlier_runs = names("out/_runs")
+    kill(signal.SIGKILL, lambda: names("out/_runs") - earlier_runs)  # as it takes the lease
+    kill_while_writing(signal.SIGTERM)
+    kill_while_writing(signal.SIGKILL)
 
-            def is_time(job=job, goal=goal):
-                return job.poll() is not None or (
-                    len(parts("out")) >= goal and store.get_file_info("data/out/_job.json").is_file
-                )
-
-            try:
-                wait_until(is_time, 120)
-                time.sleep(chance.uniform(0, 0.05))  # only varies where the signal lands
-            finally:
-                job.send_signal(how)
-            said = job.communicate()[1].decode()
-        assert job.returncode == (1 if how == signal.SIGTERM else -how), said
-
-    kept, before = len(results("data/out", "label", filesystem=store)), parts("out")
+    kept, before = len(results("data/out", "label", filesystem=store)), parts()
     downloaded()
-    summary = finish("out")
+    with start() as job:
+        printed, said = job.communicate()
+    assert job.returncode == 3, said.decode()
+    summary = json.loads(printed)
     assert (summary["already_done"], summary["done"]) == (kept, len(IMAGES) - len(FAILING) - kept)
     assert downloaded() < size * (1.05 - kept / len(IMAGES))
-    assert before <= parts("out")
-    check_output("out")
+    assert before <= parts()
+    check_output()
     assert {f"{step}-on-{node}" for step in ("read", "written") for node in "ab"} <= {
         file.name for file in HOME.iterdir()
     }
 
 
 def check_a_changed_hook_is_refused():
-    before = parts("out")
+    before = parts()
     (HOME / "hooks.py").write_text(HOOKS.replace("ImageOps.mirror", "ImageOps.flip"))
-    with start("out") as job:
+    with start() as job:
         said = " ".join(job.communicate()[1].decode().split())
-    assert (job.returncode, parts("out")) == (2, before)
+    assert (job.returncode, parts()) == (2, before)
     assert "the preprocess function is not the same" in said
 
 
@@ -142,7 +141,5 @@ os.environ.update(NODE="driver", AWS_ENDPOINT_URL=proxy.endpoint, AWS_ACCESS_KEY
 clserve.save(CONV, HOME / "conv.yaml")
 (HOME / "hooks.py").write_text(HOOKS)
 wait_for(server)
-total_size = upload_shards()
-check_a_whole_run_downloads_each_shard_once(total_size)
-check_killing_and_resuming(total_size)
+check_killing_and_resuming(upload_shards())
 check_a_changed_hook_is_refused()
