@@ -12,6 +12,7 @@ import clserve
 from clserve import InputError, JobSpec, SpecError, run_job
 from tests.jobs.samples import classifier, pixels, results, write
 from tests.models.repositories import VIT, for_images, for_sentences, modules, tokens
+from tests.support.text import parse
 
 PIXELS = pixels(0, 9, 14)
 BIT = {"image_processor_type": "BitImageProcessor", "size": 7, "crop_size": 4, "image_mean": 0.25, "image_std": 0.5}
@@ -102,6 +103,34 @@ def test_classes_have_the_repositorys_labels(on_image, run, tmp_path):
     files = for_images(**{"model.onnx": classifier().SerializeToString(), "config.json": config})
     labels = on_image(files, "top_labels", outputs="logits", top_k=4)
     assert labels == [["a", "b", "LABEL_2", "d"][n] for n in results(tmp_path / "out", "top_classes")["a.png"]]
+
+
+def detector(model_type):
+    """It finds one cat, in the whole image."""
+    ports = "(float[N, 3, H, W] pixel_values) => (float[N, 1, 2] logits, float[N, 1, 4] pred_boxes)"
+    body = "m = ReduceMax <keepdims = 0> (pixel_values, axes) z = Sub(m, m) u = Unsqueeze(z, new)"
+    weights = {"axes": [1, 2, 3], "new": [1, 2], "scores": np.float32([9, 0]), "box": np.float32([0.5, 0.5, 1, 1])}
+    model = parse(f"{ports} {{ {body} logits = Add(u, scores) pred_boxes = Add(u, box) }}", **weights)
+    config = {"model_type": model_type, "id2label": {"0": "cat"}}
+    return for_images(**{"model.onnx": model.SerializeToString(), "config.json": config})
+
+
+@pytest.mark.parametrize(
+    ("fields", "column", "expected"),
+    [
+        ({}, "labels", ["cat"]),
+        ({"labels": ["dog"]}, "labels", ["dog"]),
+        ({"outputs": "logits"}, "logits", [[9, 0]]),
+        ({"postprocess": lambda outputs, row: {"best": outputs["logits"].max()}}, "best", 9),
+    ],
+)
+def test_detr_detects_unless_its_own_outputs_are_asked_for(on_image, fields, column, expected):
+    assert on_image(detector("detr"), column, **fields) == expected
+
+
+def test_a_detector_that_scores_in_another_way_is_refused(on_image):
+    with pytest.raises(InputError, match=r"rt_detr does not score boxes as DETR does.*--postprocess"):
+        on_image(detector("rt_detr"))
 
 
 @pytest.mark.parametrize(

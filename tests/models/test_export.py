@@ -4,11 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import clserve
 from clserve import SpecError, UnsupportedModel
+from tests.jobs.samples import results, write
 from tests.support.guarded import session
 from tests.support.needs import library
+from tests.support.photos import photo
 
 pytestmark = pytest.mark.full
 
@@ -57,6 +60,18 @@ def test_an_image_model_matches_transformers(export_here, tmp_path, class_name, 
     text = {"input_ids": torch.ones(1, 3).long()} if output == "image_embeds" else {}
     assert_close(session().run(model, x.numpy()), module(pixel_values=x, **text)[output])
     assert model.rows_independent
+
+
+def test_segformer_writes_masks_from_its_folder(export_here, run, tmp_path, out):
+    module = saved(folder := tmp_path / "model", "SegformerForSemanticSegmentation", SEGFORMER | {"num_labels": 5})
+    processor = library("transformers").SegformerImageProcessorPil(size=64)
+    processor.save_pretrained(folder)
+    run(folder, write(tmp_path / "in", {"cat.png": photo("chelsea")}), argmax=True, images="png")
+    (expected,) = processor.post_process_semantic_segmentation(
+        module(**processor(photo("chelsea"), return_tensors="pt"))
+    )
+    assert len(expected.unique()) > 1
+    np.testing.assert_array_equal(Image.open(out / results(out, "image")["cat.png"]), expected)
 
 
 def test_a_masked_language_model_in_shards_also_gives_its_tokens_states(export_here, tmp_path):

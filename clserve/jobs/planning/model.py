@@ -69,7 +69,8 @@ def _download(path: StoragePath, file: Path) -> None:
         with path.open() as remote, file.open("wb") as local:
             shutil.copyfileobj(remote, local, 16 << 20)
     except OSError as error:
-        raise SpecError(f"{path}: cannot be read: {reason(error)}") from error
+        advice = "" if posixpath.splitext(path.name)[1] else ". If it is a repository's folder, copy it to this machine"
+        raise SpecError(f"{path}: cannot be read: {reason(error)}{advice}") from error
 
 
 def _digest(file: Path) -> str:

@@ -13,6 +13,8 @@ __all__ = ["Defaults", "Refusal", "job_defaults"]
 # Their scores are a softmax whose last class is "no object". Other detectors with the same outputs use a sigmoid.
 _LIKE_DETR = "detr", "table-transformer", "yolos"
 _MAX_CLASSES = 1 << 20
+# A model without a head may still have the labels of one.
+_EMBEDDINGS = {"last_hidden_state", "pooler_output", "image_embeds", "text_embeds"}
 
 
 def job_defaults(repository: Repository, inputs: list[str], outputs: list[str]) -> Defaults:
@@ -38,7 +40,7 @@ def job_defaults(repository: Repository, inputs: list[str], outputs: list[str]) 
 
 
 def _labels(config: dict[str, Any], outputs: list[str]) -> tuple[str, ...] | None:
-    names = config.get("label_names") or ("logits" in outputs and config.get("id2label"))
+    names = config.get("label_names") or (set(outputs) - _EMBEDDINGS and config.get("id2label"))
     if not isinstance(names, dict):
         return tuple(map(str, names)) if names else None
     # Classes may be left out, as the unused ones of COCO are.
