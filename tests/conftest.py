@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,20 @@ def shared_ray():
     connection = cluster.acquire("local", 120)
     yield connection
     cluster.release(connection)
+
+
+@pytest.fixture(scope="session")
+def exports_folder(request, tmp_path_factory):
+    """For exported models, which all the processes of one run share."""
+    own = tmp_path_factory.getbasetemp()
+    return (own.parent if hasattr(request.config, "workerinput") else own) / "exports"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session):
+    """pytest would keep the exports' hundreds of megabytes for three runs."""
+    if not hasattr(session.config, "workerinput"):
+        shutil.rmtree(session.config._tmp_path_factory.getbasetemp() / "exports", ignore_errors=True)
 
 
 @functools.cache

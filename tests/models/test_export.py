@@ -111,12 +111,13 @@ def test_a_repositorys_code_is_never_run(request, tmp_path, class_name):
     assert not (tmp_path / "ran").exists()
 
 
-def test_missing_weights_are_refused_and_not_made_up(export_here, tmp_path, exports):
+def test_missing_weights_are_refused_and_not_made_up(export_here, tmp_path, monkeypatch):
+    monkeypatch.setattr("clserve.models.export.cache.cache_folder", lambda: tmp_path / "cache")
     saved(tmp_path)
     edit_config(tmp_path, architectures=["ViTForImageClassification"])
     with pytest.raises(UnsupportedModel, match=r"its weights lack classifier\.bias"):
         clserve.load(tmp_path)
-    assert not list(exports.glob("models/*/work-*"))
+    assert [list(entry.iterdir()) for entry in tmp_path.glob("cache/models/*")] == [[]]
 
 
 def test_weights_that_were_cut_short_are_refused(tmp_path):

@@ -11,7 +11,6 @@ import pytest
 from tests.jobs.samples import encoded, results, saved, write
 from tests.jobs.transforms.test_tiles import model
 from tests.support.hub import repository
-from tests.support.needs import library
 from tests.support.photos import photo
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
@@ -22,7 +21,7 @@ REVIEWS = "url,text\nkettle,The water boils fast.\nnovel,A gripping story.\nurn,
 
 
 @pytest.fixture
-def follow(backend, command, tmp_path, capsys):
+def follow(export_here, backend, command, tmp_path, capsys):
     """Returns what the section's programs print."""
 
     def located(word):
@@ -39,7 +38,6 @@ def follow(backend, command, tmp_path, capsys):
                 exec(code, {})
         return capsys.readouterr().out
 
-    library("torch")
     write(tmp_path / "photos", {"cat.png": photo("chelsea"), "coffee.png": photo("coffee")})
     return follow
 
