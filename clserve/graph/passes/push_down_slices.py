@@ -67,8 +67,8 @@ def _parts_needed(node: Node, axis: int, positions: range) -> _Parts | None:
         return [(primitive.axes[axis], positions)]
     if isinstance(primitive, p.Reshape):
         ends = math.prod(shape[:axis]), shape[axis]
-        same = (own for own, size in enumerate(source) if (math.prod(source[:own]), size) == ends)
-        return next(([(own, positions)] for own in same), None)
+        same = [own for own, size in enumerate(source) if (math.prod(source[:own]), size) == ends]
+        return [(same[0], positions)] if same else None
     reads: _Parts = [(axis, positions) if x.rank > axis and x.shape[axis] > 1 else None for x in node.inputs]
     if isinstance(primitive, p.Attention) and axis == primitive.axes[0]:
         return [reads[0], None, None, *reads[3:]]
