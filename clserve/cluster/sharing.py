@@ -29,7 +29,14 @@ def acquire(address: str | None, timeout: float) -> "Connection":
         return _shared
 
 
-def cluster_to_join(address: str | None) -> str | None:
+def uses_private_ray(address: str | None) -> bool:
+    """Whether `acquire` would give one. It starts and joins nothing."""
+    with _lock:
+        connection = _existing(address)
+    return bool(connection.private) if connection else _cluster_to_join(address) is None
+
+
+def _cluster_to_join(address: str | None) -> str | None:
     """For a process that is not connected. None means a private Ray."""
     address = address or os.environ.get("RAY_ADDRESS") or find_local_cluster()
     return None if address == "local" else address
@@ -62,7 +69,7 @@ def _existing(address: str | None) -> "Connection | None":
 
 
 def _connect(address: str | None, timeout: float) -> "Connection":
-    cluster = cluster_to_join(address) or PrivateRay()
+    cluster = _cluster_to_join(address) or PrivateRay()
     try:
         with importing_ray():
             from clserve.cluster.connection import connect

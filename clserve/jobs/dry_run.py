@@ -1,13 +1,12 @@
 """`--dry-run`: checks a job as far as that needs no worker, and describes it."""
 
 import os
-import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clserve.cluster.sharing import cluster_to_join
+from clserve.cluster.sharing import uses_private_ray
 from clserve.errors import InputError
 from clserve.jobs.output.lease import DryRunLease
 from clserve.jobs.planning.plan import JobPlan
@@ -92,9 +91,7 @@ def _check_writable(folder: StoragePath) -> None:
 
 
 def _local_device(spec: JobSpec) -> str | None:
-    if cluster_to_join(spec.address) or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-        return None
-    return matching_devices(spec.device, devices())[0].name
+    return matching_devices(spec.device, devices())[0].name if uses_private_ray(spec.address) else None
 
 
 def _column_names(plan: JobPlan) -> list[str]:

@@ -43,6 +43,11 @@ def test_it_counts_what_is_left_and_repairs_nothing(run, folder, out, capsys):
     assert (snapshot(out), sorted(out.rglob("*"))) == before
 
 
+def test_it_checks_the_device_while_the_private_ray_is_open(shared_ray, run, folder):
+    with pytest.raises(DeviceError, match="no device matches"):
+        run(COPY, folder, dry_run=True, device="absent")
+
+
 def test_it_finds_the_mistakes_that_a_run_would(run, folder, out, tmp_path):
     run(COPY, folder)
     with pytest.raises(InputError, match="another job"):
