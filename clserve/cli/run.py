@@ -154,7 +154,7 @@ def _in_words(summary: "JobSummary", output: str) -> str:
     lines = [f"{summary.total:,} inputs: {counts}. The results are in {output}."]
     if summary.limited_by:
         stage = "the device" if summary.limited_by == "device" else summary.limited_by
-        rate = f"{summary.inputs_per_second:,.1f} inputs a second"
+        rate = f"{summary.inputs_per_second:{',.1f' if summary.inputs_per_second >= 1 else '.2g'}} inputs a second"
         lines.append(f"It took {summary.seconds:,.1f} s. Once started it ran at {rate}, limited by {stage}.")
     if summary.failed:
         lines.append(f"{output}/_failed.jsonl says why each failed. The same command tries them again.")
