@@ -10,10 +10,9 @@ from clserve.cluster.sharing import uses_private_ray
 from clserve.errors import InputError
 from clserve.jobs.output.lease import DryRunLease
 from clserve.jobs.planning.plan import JobPlan
-from clserve.jobs.preparing import plan_job, resume_job
-from clserve.jobs.spec import JobSpec
-from clserve.jobs.storage import LocalPath, StoragePath, reason
-from clserve.jobs.storage.outages import retry
+from clserve.jobs.preparing import plan_job, read_output, resume_job
+from clserve.jobs.spec import JobSpec, changed_fields
+from clserve.jobs.storage import LocalPath, StoragePath
 from clserve.runtime.devices import devices, matching_devices
 
 _SHOWN_APART = {"version", "model", "input", "output", "dry_run", "labels", "preprocess", "postprocess"}
@@ -54,11 +53,8 @@ def dry_run(spec: JobSpec, progress: bool, check_device: bool = True) -> DryRunR
     folder, source, plan = planned = plan_job(spec)
     spec = plan.spec  # with its repository's defaults
     _check_writable(folder)
-    try:
-        stats = retry(f"read {folder}", partial(resume_job, planned, DryRunLease(folder), progress)).stats
-    except OSError as error:
-        raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
-    fields = {name: value for name, value in spec if value != JobSpec.model_fields[name].default}
+    stats = read_output(folder, partial(resume_job, planned, DryRunLease(folder), progress)).stats
+    fields = changed_fields(spec)
     hooks = {
         name: getattr(fields[name], "__name__", fields[name]) for name in ("preprocess", "postprocess") & fields.keys()
     }

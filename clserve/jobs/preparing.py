@@ -1,7 +1,8 @@
 """The steps before a job computes: planning it, and finding what its output still lacks."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from clserve.jobs.storage.outages import retry
 from clserve.jobs.summary import JobStats
 from clserve.jobs.transforms.adapter import source_inputs
 
+T = TypeVar("T")
+
 
 class PlannedJob(NamedTuple):
     folder: StoragePath
@@ -34,14 +37,18 @@ class PlannedJob(NamedTuple):
 
 def plan_job(spec: JobSpec) -> PlannedJob:
     folder = locate(spec.output)
-    try:
-        earlier = retry(f"read {folder}", partial(read_manifest, folder))  # first, since listing can take minutes
-    except OSError as error:
-        raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
+    earlier = read_output(folder, partial(read_manifest, folder))  # first, since listing can take minutes
     model = retry("read the model", partial(load_model, spec.model, spec.model_layout, earlier))
     reading = for_listing(spec, model)
     source = retry("read the input", partial(open_source, reading, source_inputs(reading, model.op)))
     return PlannedJob(folder, source, retry("read the input", partial(make_plan, spec, model, source)))
+
+
+def read_output(folder: StoragePath, read: Callable[[], T]) -> T:
+    try:
+        return retry(f"read {folder}", read)
+    except OSError as error:
+        raise InputError(f"cannot read the output {folder}: {reason(error)}") from error
 
 
 def resume_job(planned: PlannedJob, lease: Lease, progress: bool) -> Job:
