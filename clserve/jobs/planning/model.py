@@ -55,7 +55,7 @@ def local_file(model: str) -> Iterator[Path]:
         file = Path(folder, path.name)
         _download(path, file)
         try:
-            for name in _scan(file)[1]:
+            for name in _weight_files(file, file.read_bytes()):
                 if not posixpath.isabs(name) and ".." not in name.split("/"):
                     _download(path.parent / posixpath.normpath(name), file.parent / name)
             yield file
@@ -74,9 +74,9 @@ def _download(path: StoragePath, file: Path) -> None:
 
 
 def _digest(file: Path) -> str:
-    own_hash, weights = _scan(file)
-    digest = hashlib.sha256(own_hash)
-    for name in weights:
+    content = file.read_bytes()
+    digest = hashlib.sha256(hashlib.sha256(content).digest())
+    for name in _weight_files(file, content):
         beside = file.parent / name
         if (path := beside if beside.is_file() else file.resolve().parent / name).is_file():
             with path.open("rb") as opened:
@@ -84,9 +84,8 @@ def _digest(file: Path) -> str:
     return digest.hexdigest()
 
 
-def _scan(file: Path) -> tuple[bytes, list[str]]:
-    """The SHA-256 of an ONNX model or a layer spec, and the files that hold its weights, as paths from its folder."""
-    content = file.read_bytes()
+def _weight_files(file: Path, content: bytes) -> list[str]:
+    """Of an ONNX model or a layer spec, as paths from its folder."""
     if file.suffix.lower() in SPEC_SUFFIXES:
         with at(file):
             names = {name.replace("\\", "/") for name in _files_in_spec(read_document(file))}
@@ -94,7 +93,7 @@ def _scan(file: Path) -> tuple[bytes, list[str]]:
         from clserve.graph.onnx.loader import external_files
 
         names = external_files(content)
-    return hashlib.sha256(content).digest(), sorted(names)
+    return sorted(names)
 
 
 def _files_in_spec(value: object) -> Iterator[str]:
