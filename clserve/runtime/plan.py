@@ -20,6 +20,7 @@ from clserve.runtime.profile import LaunchProfile
 # The kernels that a profile lists under another name than their own.
 _FAMILIES = {"simd_pointwise": "simd", "simd_winograd": "simd", "depthwise_taps": "depthwise"}
 _FAMILIES |= {"arg_reduce": "locate", "normalize_rows": "rescale", "tma_gemm": "tensor_core"}
+_FAMILIES |= {"matmul_tensor_core": "matmul"}
 _FAMILIES |= {f"attention_{form}": "attention" for form in ("simd", "tiled", "tensor_core")}
 
 

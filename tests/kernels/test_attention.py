@@ -23,6 +23,7 @@ LOWEST = np.finfo(np.float32).min
         ("native", "fp32"),
         ("gpu", "fp32"),
         pytest.param(("native", "fp16"), marks=pytest.mark.gpu),
+        pytest.param(("ampere", "fp16"), marks=pytest.mark.gpu),
         pytest.param(("avx2", "fp32"), marks=pytest.mark.full),
     ],
     ids="-".join,
@@ -42,7 +43,7 @@ def shapes(queries=21, keys=70, head=32, value_head=None, batch=2, heads=3):
 
 def assert_fused(ran):
     assert sum(name.startswith("attention") for name in ran) == 1
-    assert not {"matmul", "normalize_rows"} & set(ran)
+    assert not {"matmul", "matmul_tensor_core", "normalize_rows"} & set(ran)
 
 
 @examples(12)

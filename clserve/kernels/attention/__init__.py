@@ -74,7 +74,7 @@ def _variant(target: Target, matrices: list[Tensor], queries: int, has_expressio
         return _Variant("simd", FLOAT32, width, vectors * width, 1, {"ROWS": rows, "VECTORS": vectors})
     if target.inner_float == FLOAT16 and head % 8 == value_head % 8 == 0:
         warps, tiles = (4, 1) if has_expression else _warps_and_tiles(queries, max(head, value_head))
-        defines: Defines = {"TILES": tiles, "STAGES": 1 if keys <= _KEYS else 2}
+        defines: Defines = {"TILES": tiles, "STAGES": 1 if keys <= _KEYS else 2, "WARPGROUPS": target.warpgroups}
         return _Variant("tensor_core", FLOAT16, 2, warps * tiles * 16, warps * 32, defines)
     return _Variant("tiled", np.result_type(*(x.dtype for x in matrices)), 1, 32, 64, {})
 

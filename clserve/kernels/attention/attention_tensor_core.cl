@@ -1,7 +1,8 @@
 // Attention in float16 on NVIDIA's tensor cores (Ampere and later), after FlashAttention-2. WIDTH is 2.
 //
 // Each warp keeps TILES x 16 queries in registers. Blocks of 64 keys and values arrive in local memory through STAGES
-// buffers. Rows there are padded with zeros to DEPTH, and by 16 more bytes against bank conflicts.
+// buffers. Rows there are padded with zeros to DEPTH. A block is [chunk][key][16 bytes], which both ldmatrix and wgmma
+// can read, and the queries are [query][chunk][16 bytes]. Both have 16 more bytes a line against bank conflicts.
 #include "attention/attention.cl"
 #include "include/ptx.cl"
 
@@ -9,22 +10,26 @@
 #define PITCH (2 * DEPTH + 16)
 #define CHUNKS (DEPTH / 8)
 #define KEYS 64
-#define BLOCK_BYTES (KEYS * PITCH)
+#define CHUNK_PITCH (KEYS * 16 + 16)
+#define BLOCK_BYTES (CHUNKS * CHUNK_PITCH)
 #define WARP_QUERIES (TILES * 16)
 #define QUERIES (GROUP_SIZE / 32 * WARP_QUERIES)
 #define FOR_ROWS(m, r) UNROLL for (int m = 0; m < TILES; m++) UNROLL for (int r = 0; r < 2; r++)
+
+#include "attention/products.cl"
 
 typedef struct {
     uint queries[TILES][DEPTH / 16][4];
     float out[TILES][CHUNKS][4], maximum[TILES][2], total[TILES][2];
 } warp_state;
 
-FUNCTION void copy_rows(uint to, global const IN_TYPE *from, int pitch, const int rows, int real, const int columns) {
+FUNCTION void copy_rows(uint to, const int row_bytes, const int chunk_bytes, global const IN_TYPE *from, int pitch,
+                        const int rows, int real, const int columns) {
     UNROLL for (int i = 0; i < rows * CHUNKS; i += GROUP_SIZE) {
         const int row = (i + get_local_id(0)) / CHUNKS, chunk = (i + get_local_id(0)) % CHUNKS;
         const bool is_real = row < real && chunk * 8 < columns;
         if (rows * CHUNKS % GROUP_SIZE == 0 || row < rows)
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + row * PITCH + chunk * 16),
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + row * row_bytes + chunk * chunk_bytes),
                          "l"(from + (is_real ? row * pitch + chunk * 8 : 0)), "r"(is_real ? 16 : 0) : "memory");
     }
 }
@@ -38,16 +43,8 @@ FUNCTION float power_of_two(float v) {
 FUNCTION void attend(warp_state *w, uint block, const int parts, uint first_query, uint first_key,
                      const uint starts[TENSORS], SCORE_PARAMETERS) {
     const uint lane = get_local_id(0) % 32;
-    float scores[TILES][KEYS / 8][4] = {0};
-    UNROLL for (int d = 0; d < (HEAD + 15) / 16; d++)
-        UNROLL for (int n = 0; n < parts; n++) {
-            uint b[4];
-            LDMATRIX("", b, block + (n * 16 + lane % 8 + lane / 16 * 8) * PITCH + d * 32 + lane / 8 % 2 * 16);
-            UNROLL for (int m = 0; m < TILES; m++) {
-                multiply_add(scores[m][2 * n], w->queries[m][d], b);
-                multiply_add(scores[m][2 * n + 1], w->queries[m][d], b + 2);
-            }
-        }
+    float scores[TILES][KEYS / 8][4];
+    multiply_keys(scores, w->queries, block, parts);
 #if HAS_EXPRESSION
     FOR_ROWS(m, r) UNROLL for (int n = 0; n < 2 * parts; n++) {
         const uint query = min(first_query + m * 16 + r * 8 + lane / 4, g.queries - 1);
@@ -81,44 +78,41 @@ FUNCTION void attend(warp_state *w, uint block, const int parts, uint first_quer
         }
     }
 
-    UNROLL for (int n = 0; n < parts; n++) {
-        uint weights[TILES][4], b[4];
-        FOR_ROWS(m, r) UNROLL for (int i = 0; i < 2; i++)
-            weights[m][2 * i + r] = as_halves(scores[m][2 * n + i][2 * r], scores[m][2 * n + i][2 * r + 1]);
-        UNROLL for (int d = 0; d < (VALUE_HEAD + 15) / 16; d++) {
-            LDMATRIX(".trans", b, block + BLOCK_BYTES + (n * 16 + lane % 16) * PITCH + d * 32 + lane / 16 * 16);
-            UNROLL for (int m = 0; m < TILES; m++) {
-                multiply_add(w->out[m][2 * d], weights[m], b);
-                multiply_add(w->out[m][2 * d + 1], weights[m], b + 2);
-            }
-        }
-    }
+    uint weights[TILES][KEYS / 16][4];
+    FOR_ROWS(m, r) UNROLL for (int n = 0; n < 2 * parts; n++)
+        weights[m][n / 2][n % 2 * 2 + r] = as_halves(scores[m][n][2 * r], scores[m][n][2 * r + 1]);
+    multiply_values(w->out, weights, block + BLOCK_BYTES, parts);
 }
 
 KERNEL attention_tensor_core(ATTENTION_PARAMETERS) {
     local uchar memory[QUERIES * PITCH + STAGES * 2 * BLOCK_BYTES] __attribute__((aligned(128)));
+#if WARPGROUPS
+    RETURN_UNLESS_PATCHED();
+#endif
     uint starts[TENSORS];
-    const uint lane = get_local_id(0) % 32, warp_row = get_local_id(0) / 32 * WARP_QUERIES;
+    const uint lane = get_local_id(0) % 32, warp_row = uniform_warp() * WARP_QUERIES;
     const uint first = locate_block(get_group_id(0), g, starts) * QUERIES, first_query = first + warp_row;
     const uint queries = (uint)(size_t)memory, stages = queries + QUERIES * PITCH;
 #define BLOCK_AT(key) (stages + (key) / KEYS % STAGES * 2 * BLOCK_BYTES)
 #define FETCH(key) \
-    copy_rows(BLOCK_AT(key), ROW(k, K, key), g.layouts[K].across, KEYS, g.keys - (key), HEAD); \
-    copy_rows(BLOCK_AT(key) + BLOCK_BYTES, ROW(v, V, key), g.layouts[V].across, KEYS, g.keys - (key), VALUE_HEAD);
-    copy_rows(queries, ROW(q, Q, first), g.layouts[Q].across, QUERIES, g.queries - first, HEAD);
+    copy_rows(BLOCK_AT(key), 16, CHUNK_PITCH, ROW(k, K, key), g.layouts[K].across, KEYS, g.keys - (key), HEAD); \
+    copy_rows(BLOCK_AT(key) + BLOCK_BYTES, 16, CHUNK_PITCH, ROW(v, V, key), g.layouts[V].across, KEYS, g.keys - (key), \
+              VALUE_HEAD);
+    copy_rows(queries, PITCH, 16, ROW(q, Q, first), g.layouts[Q].across, QUERIES, g.queries - first, HEAD);
     FETCH(0)
 
     warp_state w = {0};
     FOR_ROWS(m, r) w.maximum[m][r] = -INFINITY;
     ROLLED for (uint key = 0; key < (STAGES == 1 ? 1 : g.keys); key += KEYS) {
         asm volatile("cp.async.wait_all;" ::: "memory");
+        publish_copies();
         barrier(CLK_LOCAL_MEM_FENCE);
         if (STAGES > 1 && key + KEYS < g.keys) { FETCH(key + KEYS) }
         if (key == 0)
             UNROLL for (int m = 0; m < TILES; m++)
                 UNROLL for (int d = 0; d < DEPTH / 16; d++)
                     LDMATRIX("", w.queries[m][d], queries + (warp_row + m * 16 + lane % 16) * PITCH + d * 32 + lane / 16 * 16);
-        if (first_query >= g.queries) continue;
+        if (first_query - (WARPGROUPS ? warp_row % (4 * WARP_QUERIES) : 0) >= g.queries) continue;
         if (g.keys - key > 16) attend(&w, BLOCK_AT(key), KEYS / 16, first_query, key, starts, OPERANDS(OPERAND_NAME) g);
         else attend(&w, BLOCK_AT(key), 1, first_query, key, starts, OPERANDS(OPERAND_NAME) g);
     }

@@ -4,22 +4,17 @@
 
 typedef float warp_accumulators[WARP_M / 16][WARP_N / 8][4];
 
-// 32 bytes of 16 rows. The tensor core would truncate to TF32, which shrinks every layer's output a little.
+// 32 bytes of 16 rows.
 FUNCTION void load_inputs(uint *to, uint inputs, uint byte) {
     const uint lane = get_local_id(0) % 32;
     LDMATRIX("", to, inputs + swizzled(lane % 16, byte + lane / 16 * 16));
-#if !IN_IS_HALF && !TF32X3
-    UNROLL for (int i = 0; i < 4; i++) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(to[i]) : "f"(as_float(to[i])));
-#endif
+    if (!TF32X3) round_to_tf32(to);
 }
 
 #if WARPGROUPS
 // Hopper: four warps multiply 64 rows by all of the tile's columns, straight from local memory.
 #define WGMMA(rest) HOPPER("wgmma.mma_async.sync.aligned." SHAPE rest)
 
-FUNCTION void publish_copies(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-#define SETTLE(a) asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]))
 #define MULTIPLY_TF32(a, weights, accumulates) \
     asm volatile(WGMMA("k8.f32.tf32.tf32 " REGISTERS ", " accumulates ", 1, 1;") \
                  : ACCUMULATORS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(weights))
@@ -71,7 +66,6 @@ FUNCTION void finish_step(warp_accumulators acc, uint inputs, uint filters, bool
 }
 
 #else
-FUNCTION void publish_copies(void) {}
 FUNCTION void start_step(warp_accumulators acc, uint inputs, uint filters) {}
 
 FUNCTION void finish_step(warp_accumulators acc, uint inputs, uint filters, bool but_one) {

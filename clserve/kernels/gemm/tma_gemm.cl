@@ -96,9 +96,7 @@ KERNEL tma_gemm(global const IN_TYPE *restrict x, global OUT_TYPE *restrict y, g
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    // The shuffle tells the assembler that a warp does not diverge here. Else it would serialise the wgmma instructions.
-    uint warp = item / 32;
-    asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(warp));
+    const uint warp = uniform_warp();
     if (warp >= CONSUMERS / 32) {
         global uchar *map = maps + get_group_id(0) * MAP_BYTES;
         make_tensor_map(map, (local uint *)(memory + STAGES * STAGE_BYTES), x + g.in.offset, g);

@@ -11,6 +11,23 @@
 // For wgmma: a tile with a 128-byte swizzle, and 1,024 bytes from one group of 8 rows to the next.
 FUNCTION ulong descriptor(uint address) { return (address & 0x3FFFF) >> 4 | 1UL << 16 | 64UL << 32 | 1UL << 62; }
 
+// Makes this work-item's copies into local memory visible to wgmma.
+FUNCTION void publish_copies(void) {
+#if WARPGROUPS
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// A fragment must be complete before the fence that precedes a wgmma.
+#define SETTLE(a) asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]))
+
+// The shuffle tells the assembler that a warp does not diverge on its index. Else it would serialise wgmma instructions.
+FUNCTION uint uniform_warp(void) {
+    uint warp = get_local_id(0) / 32;
+    asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(warp));
+    return warp;
+}
+
 #define LDMATRIX(form, to, address) \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                  : "=r"((to)[0]), "=r"((to)[1]), "=r"((to)[2]), "=r"((to)[3]) : "r"(address) : "memory")
@@ -25,6 +42,13 @@ FUNCTION void multiply_add(float *c, const uint *a, const uint *b) {
     asm(MMA " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// A fragment of floats. The tensor core would truncate them, which shrinks every layer's output a little.
+FUNCTION void round_to_tf32(uint fragment[4]) {
+#if !IN_IS_HALF
+    UNROLL for (int i = 0; i < 4; i++) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment[i]) : "f"(as_float(fragment[i])));
+#endif
 }
 
 FUNCTION uint as_halves(float low, float high) {

@@ -31,6 +31,11 @@ def _dense(dtype: np.dtype) -> tuple[Graph, np.ndarray, np.ndarray]:
     return _traced(x, dtype, lambda t, x: t.matmul(x, constant(weight, dtype))), x, x @ weight
 
 
+def _product(dtype: np.dtype) -> tuple[Graph, np.ndarray, np.ndarray]:
+    x = _random(2, 136, 136)
+    return _traced(x, dtype, lambda t, x: t.matmul(x, x)), x, x @ x
+
+
 def _attention(dtype: np.dtype) -> tuple[Graph, np.ndarray, np.ndarray]:
     def trace(t: Tracer, x: Value) -> Value:
         q, k, v = (t.slice(x, 0, range(i, i + 1)) for i in range(3))
@@ -56,6 +61,7 @@ def _traced(x: np.ndarray, dtype: np.dtype, trace: Callable[[Tracer, Value], Val
 _PROBES = {
     "tensor_core": _convolution,
     "tma_gemm": _dense,
+    "matmul_tensor_core": _product,
     "attention_tensor_core": _attention,
     "normalize_rows": _layer_norm,
 }
