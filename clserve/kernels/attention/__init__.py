@@ -32,7 +32,7 @@ class _Variant(NamedTuple):
 
 def attention(builder: Builder, primitive: Attention, inputs: list[Tensor], y: Output) -> Tensor:
     (*stack, queries, value_head), (keys, head), target = y.spec.shape, inputs[1].shape[-2:], builder.target
-    variant = _variant(target, inputs[:3], queries, primitive.scores is not None)
+    variant = _variant(target, inputs[:3], queries)
     uses_tensor_cores = variant.name == "tensor_core"
     # In the order of the queries, the heads are side by side again, as the next layer wants them.
     result = (y.stored_as(FLOAT16) if uses_tensor_cores else y).allocate(_rows_last(inputs[0]))
@@ -66,27 +66,17 @@ def attention(builder: Builder, primitive: Attention, inputs: list[Tensor], y: O
     return result
 
 
-def _variant(target: Target, matrices: list[Tensor], queries: int, has_expression: bool) -> _Variant:
+def _variant(target: Target, matrices: list[Tensor], queries: int) -> _Variant:
     (keys, head), value_head = matrices[1].shape[-2:], matrices[2].shape[-1]
     if target.is_cpu:
         rows, vectors = (8, 2) if target.vector_width == 16 else (4, 3)
         width = target.vector_width
         return _Variant("simd", FLOAT32, width, vectors * width, 1, {"ROWS": rows, "VECTORS": vectors})
     if target.inner_float == FLOAT16 and head % 8 == value_head % 8 == 0:
-        warps, tiles = (4, 1) if has_expression else _warps_and_tiles(queries, max(head, value_head))
-        defines: Defines = {"TILES": tiles, "STAGES": 1 if keys <= _KEYS else 2, "WARPGROUPS": target.warpgroups}
-        return _Variant("tensor_core", FLOAT16, 2, warps * tiles * 16, warps * 32, defines)
+        warps = 8 if target.warpgroups and head > 64 and queries >= 512 else 4  # where local memory limits occupancy
+        defines: Defines = {"STAGES": 1 if keys <= _KEYS else 2, "WARPGROUPS": target.warpgroups}
+        return _Variant("tensor_core", FLOAT16, 2, warps * 16, warps * 32, defines)
     return _Variant("tiled", np.result_type(*(x.dtype for x in matrices)), 1, 32, 64, {})
-
-
-def _warps_and_tiles(queries: int, head: int) -> tuple[int, int]:
-    """Blocks of 128 queries read the keys half as often, where they fit in local memory and waste no more rows.
-
-    An expression needs too many registers for them.
-    """
-    if head <= 64 and queries >= 512:
-        return 4, 2
-    return 8 if head == 64 and queries > 128 and -queries % 128 < 64 else 4, 1
 
 
 def _rows_last(x: Tensor) -> Order:

@@ -1,5 +1,4 @@
 // The two products of attention_tensor_core.cl, for `parts` x 16 keys of a block. Their first factor is in registers.
-#define FOR_TILES(m) UNROLL for (int m = 0; m < TILES; m++)
 
 #if WARPGROUPS
 // Hopper: four warps read a block together, and so take a quarter of the bandwidth of local memory.
@@ -19,57 +18,54 @@
                      : EIGHT(c, 0), EIGHT(c, 2) : FACTORS); \
     else asm volatile(WGMMA("16", "}, {%8, %9, %10, %11}, %12", "%13", transposed) : EIGHT(c, 0) : FACTORS);
 // Keeps the compiler from moving a use of these registers across a fence or a wait.
-#define PIN(c, count) FOR_TILES(m) UNROLL for (int i = 0; i < (count); i += 2) asm volatile("" : EIGHT(c[m], i))
+#define PIN(c, count) UNROLL for (int i = 0; i < (count); i += 2) asm volatile("" : EIGHT(c, i))
 
-// For 16, 32 or 64 columns. The block is not swizzled: its 8 x 8 matrices are 128 contiguous bytes.
-FUNCTION void multiply(float (*c)[4], const uint *a, uint block, const int columns, const bool is_values, uint adds) {
-    const ulong along_reduction = is_values ? 128 : CHUNK_PITCH, along_columns = is_values ? CHUNK_PITCH : 128;
-    const ulong b = (block & 0x3FFFF) >> 4 | along_reduction >> 4 << 16 | along_columns >> 4 << 32;
+// For 16, 32 or 64 columns.
+FUNCTION void multiply(float (*c)[4], const uint *a, ulong block, uint offset, const int columns, const bool is_values,
+                       uint adds) {
+    const ulong b = block + (offset >> 4);
     if (is_values) { MULTIPLY("1") } else { MULTIPLY("0") }
 }
 
-FUNCTION void multiply_keys(float scores[TILES][KEYS / 8][4], uint queries[TILES][DEPTH / 16][4], uint block,
-                            const int parts) {
+FUNCTION void multiply_keys(float scores[KEYS / 8][4], uint queries[DEPTH / 16][4], uint block, const int parts) {
     PIN(scores, 2 * parts);
     asm volatile(HOPPER("wgmma.fence.sync.aligned;") ::: "memory");
-    FOR_TILES(m) UNROLL for (int d = 0; d < (HEAD + 15) / 16; d++)
-        multiply(scores[m], queries[m][d], block + 2 * d * CHUNK_PITCH, parts * 16, false, d);
+    UNROLL for (int d = 0; d < (HEAD + 15) / 16; d++)
+        multiply(scores, queries[d], descriptor(block, PANEL * 16), in_block(0, 2 * d), parts * 16, false, d);
     asm volatile(HOPPER("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;") ::: "memory");
     PIN(scores, 2 * parts);
 }
 
-FUNCTION void multiply_values(float out[TILES][CHUNKS][4], uint weights[TILES][KEYS / 16][4], uint block, const int parts) {
-    const int columns = DEPTH % 64 == 0 ? 64 : DEPTH % 32 == 0 ? 32 : 16;
-    FOR_TILES(m) UNROLL for (int n = 0; n < parts; n++) SETTLE(weights[m][n]);
+FUNCTION void multiply_values(float out[CHUNKS][4], uint weights[KEYS / 16][4], uint block, const int parts) {
+    UNROLL for (int n = 0; n < parts; n++) SETTLE(weights[n]);
     PIN(out, CHUNKS);
     asm volatile(HOPPER("wgmma.fence.sync.aligned;") ::: "memory");
-    FOR_TILES(m) UNROLL for (int n = 0; n < parts; n++)
-        UNROLL for (int chunk = 0; chunk * 8 < VALUE_HEAD; chunk += columns / 8)
-            multiply(out[m] + chunk, weights[m][n], block + chunk * CHUNK_PITCH + n * 256, columns, true, 1);
+    UNROLL for (int n = 0; n < parts; n++)
+        UNROLL for (int chunk = 0; chunk * 8 < VALUE_HEAD; chunk += PANEL)
+            multiply(out + chunk, weights[n], descriptor(block, PANEL * 16), in_block(n * 16, chunk), PANEL * 8, true, 1);
     asm volatile(HOPPER("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;") ::: "memory");
     PIN(out, CHUNKS);
 }
 
 #else
-FUNCTION void multiply_keys(float scores[TILES][KEYS / 8][4], uint queries[TILES][DEPTH / 16][4], uint block,
-                            const int parts) {
+FUNCTION void multiply_keys(float scores[KEYS / 8][4], uint queries[DEPTH / 16][4], uint block, const int parts) {
     const uint lane = get_local_id(0) % 32;
-    FOR_TILES(m) UNROLL for (int i = 0; i < parts * 8; i++) scores[m][i / 4][i % 4] = 0;
+    UNROLL for (int i = 0; i < parts * 8; i++) scores[i / 4][i % 4] = 0;
     UNROLL for (int d = 0; d < (HEAD + 15) / 16; d++)
         UNROLL for (int n = 0; n < parts; n++) {
             uint b[4];
-            LDMATRIX("", b, block + (2 * d + lane / 8 % 2) * CHUNK_PITCH + (n * 16 + lane % 8 + lane / 16 * 8) * 16);
-            FOR_TILES(m) UNROLL for (int i = 0; i < 2; i++) multiply_add(scores[m][2 * n + i], queries[m][d], b + 2 * i);
+            LDMATRIX("", b, block + in_block(lane % 8 + lane / 16 * 8, 2 * d + lane / 8 % 2) + in_block(n * 16, 0));
+            UNROLL for (int i = 0; i < 2; i++) multiply_add(scores[2 * n + i], queries[d], b + 2 * i);
         }
 }
 
-FUNCTION void multiply_values(float out[TILES][CHUNKS][4], uint weights[TILES][KEYS / 16][4], uint block, const int parts) {
+FUNCTION void multiply_values(float out[CHUNKS][4], uint weights[KEYS / 16][4], uint block, const int parts) {
     const uint lane = get_local_id(0) % 32;
     UNROLL for (int n = 0; n < parts; n++)
         UNROLL for (int d = 0; d < (VALUE_HEAD + 15) / 16; d++) {
             uint b[4];
-            LDMATRIX(".trans", b, block + (2 * d + lane / 16) * CHUNK_PITCH + (n * 16 + lane % 16) * 16);
-            FOR_TILES(m) UNROLL for (int i = 0; i < 2; i++) multiply_add(out[m][2 * d + i], weights[m][n], b + 2 * i);
+            LDMATRIX(".trans", b, block + in_block(lane % 16, 2 * d + lane / 16) + in_block(n * 16, 0));
+            UNROLL for (int i = 0; i < 2; i++) multiply_add(out[2 * d + i], weights[n], b + 2 * i);
         }
 }
 #endif

@@ -32,7 +32,7 @@ FUNCTION void start_step(warp_accumulators acc, uint inputs, uint filters) {
         }
     }
     UNROLL for (int k = 0; k < 4; k++) { SETTLE(whole[k]); SETTLE(finite[k]); SETTLE(low[k]); }
-    const ulong high_weights = descriptor(filters), low_weights = descriptor(filters + TILE_N * 128);
+    const ulong high_weights = descriptor(filters, 128), low_weights = descriptor(filters + TILE_N * 128, 128);
     asm volatile(HOPPER("wgmma.fence.sync.aligned;") : ACCUMULATORS :: "memory");
     MULTIPLY_TF32(low[0], high_weights, "0");
     UNROLL for (int k = 1; k < 4; k++) MULTIPLY_TF32(low[k], high_weights + 2 * k, "1");
@@ -51,10 +51,10 @@ FUNCTION void start_step(warp_accumulators acc, uint inputs, uint filters) {
     UNROLL for (int k = 0; k < 4; k++)
 #if IN_IS_HALF
         asm volatile(WGMMA("k16.f32.f16.f16 " REGISTERS ", 1, 1, 1, 0, 0;")
-                     : ACCUMULATORS : "l"(descriptor(inputs - get_local_id(0) / 32 % 4 * 16 * 128) + 2 * k),
-                              "l"(descriptor(filters) + 2 * k));
+                     : ACCUMULATORS : "l"(descriptor(inputs - get_local_id(0) / 32 % 4 * 16 * 128, 128) + 2 * k),
+                              "l"(descriptor(filters, 128) + 2 * k));
 #else
-        MULTIPLY_TF32(a[k], descriptor(filters) + 2 * k, "1");
+        MULTIPLY_TF32(a[k], descriptor(filters, 128) + 2 * k, "1");
 #endif
     asm volatile(HOPPER("wgmma.commit_group.sync.aligned;") ::: "memory");
 }

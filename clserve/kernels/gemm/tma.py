@@ -24,7 +24,7 @@ class Persistent(NamedTuple):
     groups_per_multiprocessor: int = 1  # with two, one's epilogue overlaps the other's products
 
 
-_WIDE = (Persistent(256, 4), Persistent(192, 5), Persistent(128, 6))
+_WIDE = (Persistent(256, 4), Persistent(192, 5), Persistent(128, 5))
 _NARROW = (Persistent(96, 3, 2), Persistent(64, 4, 2))
 
 
@@ -35,18 +35,18 @@ def applies(depth: int, columns: int, dtype: np.dtype, target: Target) -> bool:
 
 def space(rows: int, depth: int, columns: int, has_residual: bool, target: Target) -> list[Persistent]:
     """Long reductions take the wide tile that fills whole waves. Short ones spend much of their time in the epilogue,
-    and so take tiles that overlap it, or that leave registers for fetching a residual early."""
+    and so take tiles that overlap it. Beside a residual, the widest tile has room for too few stages."""
 
     def cost(tile: Persistent) -> int:
         tiles = ceil_div(rows, _TILE_M) * ceil_div(columns, tile.n)
         return ceil_div(tiles, target.compute_units) * (tile.n + _TILE_COST)
 
-    if not has_residual and depth < 512 and columns % 96 == 0:
+    if columns % 96 == 0 and (columns < 256 or (not has_residual and depth < 512)):
         usual = _NARROW[0]
     elif depth < 256 or columns < 256:
         usual = _NARROW[1]
     else:
-        usual = _WIDE[-1] if has_residual and depth < 2048 else min(_WIDE, key=cost)
+        usual = min(_WIDE[has_residual:], key=cost)
     return list(dict.fromkeys([usual, *_WIDE, *_NARROW]))
 
 
@@ -69,12 +69,14 @@ def launch(
     tiles = ceil_div(rows, _TILE_M) * column_tiles
     groups = min(tiles, builder.target.compute_units * tile.groups_per_multiprocessor)
     layouts = ((each.offset, each.pitch((0, 1))) for each in (x, y))
+    staged = next((index for index in epilogue.residuals if epilogue.operands[index].dtype == FLOAT16), -1)
+    stages = tile.stages - (staged >= 0 and tile.groups_per_multiprocessor == 1)  # to make room for the residual
     builder.launch(
         "gemm/tma_gemm.cl",
         storage(x.dtype, y.dtype, _VECTOR)
         | epilogue.defines()
         | warpgroup_defines(tile.n, x.dtype)
-        | {"TILE_N": tile.n, "STAGES": tile.stages, "THIRD_INPUT": f'"%{tile.n // 2 + 2}"'},
+        | {"TILE_N": tile.n, "STAGES": stages, "STAGED": staged, "THIRD_INPUT": f'"%{tile.n // 2 + 2}"'},
         (groups,),
         _GROUP,
         *(x.memory, y.memory, *constants, Memory(groups * _MAP_BYTES, 1)),

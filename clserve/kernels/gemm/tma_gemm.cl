@@ -80,13 +80,16 @@ FUNCTION void produce(uint stages, uint full, uint empty, global const uchar *ma
     }
 }
 
+#define COLUMN(n) (first_column + (n) * 32 + lane % 4 * 8)
+#define RESIDUAL(n, lower) (residual + (2 * (n) + (lower)) * CONSUMERS + item)
 #define PREFETCH_TO_L2(i, stored, widened, type, step, rank) \
-    if (step && rank) asm volatile("prefetch.global.L2 [%0];" ::"l"(OPERAND_AT(i, step, rank)));
+    if (step && rank && i != STAGED) asm volatile("prefetch.global.L2 [%0];" ::"l"(OPERAND_AT(i, step, rank)));
 
 KERNEL tma_gemm(global const IN_TYPE *restrict x, global OUT_TYPE *restrict y, global const uchar *restrict weights,
                 global const float *restrict scales, global const float *restrict biases, global uchar *maps,
                 const geometry g, EPILOGUE_PARAMETERS) {
     local uchar memory[STAGES * STAGE_BYTES + MAP_BYTES + 16 * STAGES] __attribute__((aligned(1024)));
+    local ushort8 residual[STAGED >= 0 ? TILE_N / 16 * CONSUMERS : 1];  // each work-item reads only what it fetched
     RETURN_UNLESS_PATCHED();
     const uint stages = (uint)(size_t)memory, item = get_local_id(0), lane = item % 32;
     const uint full = stages + STAGES * STAGE_BYTES + MAP_BYTES, empty = full + 8 * STAGES;  // a barrier for each stage
@@ -119,10 +122,19 @@ KERNEL tma_gemm(global const IN_TYPE *restrict x, global OUT_TYPE *restrict y, g
             const uint row = row_tile * TILE_M + item / 2, channel = first_column + i + item % 2 * 32;
             if (row < g.rows && channel < g.columns) { OPERANDS(PREFETCH_TO_L2) }
         }
+        const uint first_row = row_tile * TILE_M + warp * 16 + lane / 4;
+#if STAGED >= 0
+        UNROLL for (int lower = 0; lower < 2; lower++) {
+            const uint start = operand_row(e.layouts[STAGED], 1, min(first_row + lower * 8, g.rows - 1));
+            UNROLL for (int n = 0; n < TILE_N / 32; n++)
+                asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((uint)(size_t)RESIDUAL(n, lower)),
+                             "l"(PASTE(operand, STAGED) + (start + min(COLUMN(n), g.columns - WIDTH))) : "memory");
+        }
+#endif
 
         ROLLED for (uint step = 0; step < g.steps; step++) {
             const uint from = stages + slot * STAGE_BYTES;
-            const ulong inputs = descriptor(from + warp / 4 * 64 * 128), filters = descriptor(from + INPUT_BYTES);
+            const ulong inputs = descriptor(from + warp / 4 * 64 * 128, 128), filters = descriptor(from + INPUT_BYTES, 128);
             await(full + 8 * slot, parity);
             asm volatile(HOPPER("wgmma.fence.sync.aligned;") : ACCUMULATORS :: "memory");
             UNROLL for (int k = 0; k < 4; k++)
@@ -136,18 +148,18 @@ KERNEL tma_gemm(global const IN_TYPE *restrict x, global OUT_TYPE *restrict y, g
         }
         asm volatile(HOPPER("wgmma.wait_group.sync.aligned 0;") : ACCUMULATORS :: "memory");
         release(empty + 8 * previous);
+        if (STAGED >= 0) asm volatile("cp.async.wait_all;" ::: "memory");
 
         // Loads are clamped instead of skipped, so that no branch keeps them from being issued early.
-        const uint first_row = row_tile * TILE_M + warp * 16 + lane / 4;
         UNROLL for (int n = 0; n < TILE_N / 32; n++) {
-            const uint column = first_column + n * 32 + lane % 4 * 8, channel = min(column, g.columns - WIDTH);
+            const uint column = COLUMN(n), channel = min(column, g.columns - WIDTH);
             const floats scale = READ(float, scales + column), bias = READ(float, biases + column);
             UNROLL for (int lower = 0; lower < 2; lower++) {
                 const uint row = first_row + lower * 8;
                 lanes sums;
                 UNROLL for (int i = 0; i < 8; i++) sums.lane[i] = acc[0][n * 4 + i / 2][lower * 2 + i % 2];
-                const floats v = apply_epilogue(sums.all * scale + bias, min(row, g.rows - 1), channel, WIDTH, true, 0.0f,
-                                                EPILOGUE);
+                const floats v = apply_epilogue(sums.all * scale + bias, min(row, g.rows - 1), channel, WIDTH, true,
+                                                STAGED >= 0 ? widen(*RESIDUAL(n, lower)) : 0.0f, EPILOGUE);
                 global OUT_TYPE *to = y + (g.out.offset + row * g.out.pitch + column);
 #if OUT_IS_HALF
                 const uint4 halves = {as_halves(v.s0, v.s1), as_halves(v.s2, v.s3), as_halves(v.s4, v.s5), as_halves(v.s6, v.s7)};

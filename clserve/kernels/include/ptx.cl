@@ -8,8 +8,11 @@
 // Until then the kernel ends at once, so the driver spends no time on assembling a form that never runs.
 #define RETURN_UNLESS_PATCHED() asm volatile("{\n" HOPPER("bra.uni patched;") "\nret;\npatched:\n}")
 
-// For wgmma: a tile with a 128-byte swizzle, and 1,024 bytes from one group of 8 rows to the next.
-FUNCTION ulong descriptor(uint address) { return (address & 0x3FFFF) >> 4 | 1UL << 16 | 64UL << 32 | 1UL << 62; }
+// For wgmma: a tile of adjacent, swizzled rows of 128, 64 or 32 bytes.
+FUNCTION ulong descriptor(uint address, const ulong row_bytes) {
+    const ulong swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+    return (address & 0x3FFFF) >> 4 | 1UL << 16 | 8 * row_bytes >> 4 << 32 | swizzle << 62;
+}
 
 // Makes this work-item's copies into local memory visible to wgmma.
 FUNCTION void publish_copies(void) {
