@@ -29,7 +29,7 @@ def write_tokenizer(folder, words=WORDS, **config):
     return folder
 
 
-def encoder(shape="N, L"):
+def encoder(shape="N, L", mask="attention_mask"):
     """One layer of attention, with `POSITIONS` positions."""
     inputs = ", ".join(f"int64[{shape}] {name}" for name in ("input_ids", "attention_mask", "token_type_ids"))
     body = """
@@ -41,7 +41,7 @@ def encoder(shape="N, L"):
     """
     tables = {"words": (4 + len(WORDS), WIDTH), "types": (2, WIDTH), "positions": (POSITIONS, WIDTH)}
     graph = f"({inputs}) => (float[{shape}, {WIDTH}] last_hidden_state) {{ {body} }}"
-    return parse(graph, **tables, zero=[0], one=[1], unit=1.0, large=1e4)
+    return parse(graph.replace("attention_mask", mask), **tables, zero=[0], one=[1], unit=1.0, large=1e4)
 
 
 def hidden_states(text, max_length=POSITIONS, side="right"):

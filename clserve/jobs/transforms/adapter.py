@@ -14,7 +14,7 @@ from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.batching import RowSchema
 from clserve.jobs.transforms.decoding import RowShape
 from clserve.jobs.transforms.geometry import Geometry
-from clserve.jobs.transforms.heads import kept_outputs, named_outputs, with_head
+from clserve.jobs.transforms.heads import check_pooling, kept_outputs, named_outputs, with_head
 from clserve.ops import Normalize, Op, Pad, Sequential
 from clserve.ops.batches import Given, as_batch, describe
 from clserve.ops.interface import infer, layers_of, named_inputs, takes_dict
@@ -59,6 +59,7 @@ class InputAdapter:
             raise InputError("--tile is for a model with one input")
         if spec.tile and spec.normalize and spec.model_layout == "NCHW":
             raise InputError("--normalize would run along the width of each tile. Leave it out, or use --postprocess")
+        check_pooling(spec, self._inputs)
         if isinstance(last, Model):
             named_outputs(spec, model_outputs(last))
 

@@ -4,7 +4,9 @@ from collections.abc import Collection
 
 from clserve.errors import InputError
 from clserve.graph.head import EMBEDDING, WithHead
+from clserve.graph.input_spec import InputSpec
 from clserve.jobs.spec import JobSpec
+from clserve.jobs.transforms.text import MASK
 from clserve.ops import Op
 from clserve.ops.spec import Spec
 from clserve.specs.problems import suggestion
@@ -33,6 +35,16 @@ def kept_outputs(spec: JobSpec, outputs: dict[str, Spec]) -> tuple[str, ...]:
     if spec.pooling and len(names) > 1:
         raise InputError(f"--pooling takes the output that has the tokens. Choose it from {list(names)} with --outputs")
     return names
+
+
+def check_pooling(spec: JobSpec, inputs: Collection[InputSpec]) -> None:
+    """Mean pooling finds the mask by its name, and without one takes every position for a token."""
+    masks = [each.name for each in inputs if "mask" in each.name.lower() and len(each.sizes or ()) in (0, 2)]
+    if spec.pooling == "mean" and masks and MASK not in masks:
+        raise InputError(
+            f"--pooling mean would take in the padding, since the model's mask is named {masks[0]!r}. "
+            f"Export it with the name {MASK!r}, or pool in --postprocess"
+        )
 
 
 def with_head(spec: JobSpec, op: Op, kept: tuple[str, ...], has_others: bool) -> Op:

@@ -39,6 +39,15 @@ def test_a_pooled_row_does_not_depend_on_its_neighbours(embed, out, pooling, poo
     assert_rows(out, "embedding", [pool(hidden_states(text)) for text in TEXTS])
 
 
+def test_a_mask_of_another_name_never_lets_padding_into_a_mean(embed, out):
+    model, ones = encoder(mask="input_mask"), [[1, 1, 0]]
+    for source in (TEXTS, {"input_ids": ones, "input_mask": ones, "token_type_ids": ones}):
+        with pytest.raises(InputError, match="would take in the padding, since the model's mask is named 'input_mask'"):
+            embed(source, model, pooling="mean", **{} if source is TEXTS else {"tokenizer": None})
+    embed(model=model, postprocess=lambda outputs, _: {"mean": outputs["last_hidden_state"].mean(0)})
+    assert_rows(out, "mean", [hidden_states(text).mean(0) for text in TEXTS])
+
+
 @pytest.mark.parametrize(("batch_size", "said"), [(None, "by the texts' lengths"), (3, "3")])
 def test_a_dry_run_says_what_the_batches_are(embed, capsys, batch_size, said):
     embed(batch_size=batch_size, dry_run=True)
