@@ -45,6 +45,22 @@ def test_with_a_tokenizer_strings_are_text_and_an_empty_one_fails_alone(file):
     assert list(map(str, read(source))) == ["one", *["the column 'text' is empty"] * 3, "猫"]
 
 
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("text", ["one", 2], "'text' of .* mixes types"),
+        ("text", [None, None], "'text' of .* is null, and not strings"),
+        ("Text", [["one"], ["two"]], "'text' of .* is list<item: string>, and not strings"),
+        ("body", ["one", 2], "name the column"),
+    ],
+)
+def test_no_other_column_is_taken_for_text_that_cannot_be_read(tmp_path, name, values, message):
+    (file := tmp_path / "t.jsonl").write_text("".join(f"{json.dumps({'url': 'a', name: each})}\n" for each in values))
+    with pytest.raises(InputError, match=message):
+        opened(file, BERT, **TEXT)
+    assert read(opened(file, BERT, input_column="url", **TEXT)) == ["a", "a"]
+
+
 def test_two_columns_are_a_pair_in_the_order_given(file):
     source = opened(save(file, a=["x"], q=["y"]), BERT, input_column="Q,a", **TEXT)
     assert read(source) == [{"data": "y", "pair": "x"}]

@@ -13,7 +13,7 @@ from clserve.jobs.sources.tables.values import MIXED, content_of
 if TYPE_CHECKING:
     from clserve.jobs.spec import JobSpec
 
-_TEXT_COLUMNS = ("text",)
+_TEXT_COLUMN = "text"
 _PATH_COLUMNS = ("image", "image_path", "path", "file_name", "filename", "file")
 
 
@@ -63,11 +63,19 @@ def _default_columns(table: Table, spec: "JobSpec", inputs: Sequence[str]) -> Se
         return arrays
     if all(name and matching(name, names) for name in inputs):
         return inputs
-    strings = [field.name for field in table.schema if content_of(field.type) == "strings"]
+    # A column of text may have a stray number, and another column must not be taken in its place.
+    strings = [field.name for field in table.schema if content_of(field.type) == "strings" or field.type == MIXED]
+    if spec.tokenizer and matching(_TEXT_COLUMN, names):
+        if content_of(dtype := field_of(table, _TEXT_COLUMN).type) != "strings":
+            raise InputError(
+                f"the column {_TEXT_COLUMN!r} of {table.file.path} is {dtype}, and not strings. "
+                "Name another with --input-column, or make text of it with --preprocess"
+            )
+        return [_TEXT_COLUMN]
     if len(inputs) > 1 and not spec.tokenizer:
         return []
-    if usual := [name for name in (_TEXT_COLUMNS if spec.tokenizer else _PATH_COLUMNS) if matching(name, strings)]:
-        return usual if len(usual) == 1 and (spec.tokenizer or not arrays) else []
+    if not spec.tokenizer and (usual := [name for name in _PATH_COLUMNS if matching(name, strings)]):
+        return usual if len(usual) == 1 and not arrays else []
     others = [name for name in strings if name not in matching(spec.id_column or "", names)] or strings
     # In a CSV without a header, the name would be the first row.
     return others if len(others) == 1 and others[0].isidentifier() and (spec.tokenizer or not arrays) else []
