@@ -79,6 +79,16 @@ def test_a_tsv_may_have_quotes_as_they_are(table):
     assert rows_of(table("url\ttext\n" + "".join(f"{url}\t{text}\n" for url, text in rows), "t.tsv")) == rows
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_quotes_that_pair_up_by_chance_do_not_swallow_a_tsvs_rows(table, end):
+    body = f'{end}a\t"open{end}b\tplain{end}c\t5"{end}'
+    with pytest.raises(InputError, match=r"t\.tsv.*quotes join several lines .* from 'a.t\"open"):
+        table(f"url\ttext{body}", "t.tsv")
+    assert rows_of(table(f'"url"\ttext{body}', "t.tsv")) == [["a", f"open{end}b\tplain{end}c\t5"]]
+    rows = [["a", '"open'], ["b", "plain"], ["c", '5"'], ["d", '"No," she said']]
+    assert rows_of(table(f'url\ttext{body}d\t"No," she said', "t.tsv")) == rows
+
+
 def test_in_a_single_column_commas_are_text_and_only_quotes_make_an_empty_one(table):
     source = table('Text\none, two\n\n""\n"a\nb"\n', **TEXT)
     assert list(map(str, read(source))) == ["one, two", "the column 'text' is empty", "a\nb"]

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from clserve.jobs.spec import JobSpec
 
 _QUOTED = r'"(?:[^"]++|"")*+"'
+_MAX_SHOWN = 60
 _END = r"(?:\r\n?|\n)"
 
 
@@ -92,21 +93,38 @@ def _scan(file: TableFile, opened: ReadAhead, expected: Sequence[str]) -> Table:
     whole = Span.of_text(opened)
     if (header := read_header(opened, whole, expected)) is None:
         return Table(file, pa.schema([]), [])
-    dialect = _Dialect(header.names, header.delimiter)
+    dialect, joined = _Dialect(header.names, header.delimiter), list[str]()
 
     def groups(dialect: _Dialect) -> list[RowGroup]:
-        blocks = enumerate(scan(opened, whole._replace(start=header.start), dialect.split, header.line))
-        counts = [(span, len(rows) - (number == 0)) for number, (span, rows) in blocks]  # less the header
-        return [_CsvGroup(file, rows, span.size, span, dialect) for span, rows in counts if rows]
+        found = list[RowGroup]()
+        blocks = scan(opened, whole._replace(start=header.start), dialect.split, header.line)
+        for number, (span, rows) in enumerate(blocks):
+            if dialect.delimiter == "\t" and not joined:
+                joined.extend(row for row in rows if "\n" in row or "\r" in row)
+            if count := len(rows) - (number == 0):  # less the header
+                found.append(_CsvGroup(file, count, span.size, span, dialect))
+        return found
 
     schema = pa.schema([(name, pa.string()) for name in dialect.names])
+    # A spreadsheet puts quotes around some fields of a TSV. Most other programs write a quote as it is.
+    may_be_plain, plain = dialect.delimiter == "\t" and not header.is_quoted, dialect._replace(has_quotes=False)
     try:
-        return Table(file, schema, groups(dialect))
+        table = Table(file, schema, groups(dialect))
     except InputError as error:
-        if not (isinstance(error.__cause__, _StrayQuote) and dialect.delimiter == "\t" and not header.is_quoted):
+        if not (isinstance(error.__cause__, _StrayQuote) and may_be_plain):
             raise
-        # A spreadsheet puts quotes around some fields of a TSV. Most other programs write a quote as it is.
-        return Table(file, schema, groups(dialect._replace(has_quotes=False)))
+        return Table(file, schema, groups(plain))
+    if may_be_plain and joined:
+        try:
+            lines = Table(file, schema, groups(plain)).rows
+        except InputError:
+            return table
+        if lines > table.rows:
+            raise InputError(
+                f"quotes join several lines that each look like a row, from {joined[0][:_MAX_SHOWN]!r}. If they are "
+                "one row, put quotes around the header's first name. If not, save the table as CSV or JSON Lines"
+            )
+    return table
 
 
 CSV = InputFormat("CSV", "a .csv file", "CSV files", [".csv", ".tsv"], _open, has_columns=True)
