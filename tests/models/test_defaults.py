@@ -88,6 +88,16 @@ def test_image_preprocessing_that_cannot_be_reproduced_is_refused(on_image, out,
     assert on_image(files, preprocess=lambda row: np.ones((3, 1, 1), np.float32)) == [[[1]]] * 3
 
 
+@pytest.mark.parametrize(
+    ("fields", "other"),
+    [({"resize": 3}, "crop"), ({"crop": "4x8"}, "resize"), ({"resize": 4}, None), ({"resize": 3, "crop": 4}, None)],
+)
+def test_one_size_that_does_not_fit_the_repositorys_other_is_warned_of(on_image, caplog, fields, other):
+    on_image(for_images(BIT), **fields)
+    advice = [message.partition("black. ")[2] for message in caplog.messages if "padded with black" in message]
+    assert advice == [f"Give --{other} too."] * bool(other)
+
+
 def test_a_hooks_image_is_not_left_without_its_normalisation(on_image):
     with pytest.raises(InputError, match="a function that returns an array, or give --mean"):
         on_image(for_images(None), preprocess=lambda row: Image.fromarray(PIXELS))

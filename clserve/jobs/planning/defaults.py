@@ -1,5 +1,7 @@
 """Fills a job's spec with those of its repository's defaults that apply to it."""
 
+import logging
+
 from clserve.errors import InputError
 from clserve.jobs.planning.model import LoadedModel
 from clserve.jobs.spec import JobSpec
@@ -9,6 +11,8 @@ from clserve.models.loading import open_repository
 from clserve.ops.frozen import given_fields
 from clserve.specs.arguments import validated
 from clserve.specs.problems import at
+
+logger = logging.getLogger(__name__)
 
 _RESIZING = {"resize", "max_side", "interpolation"}
 _GEOMETRY = {"resize", "max_side", "crop", "crop_offset"}
@@ -36,7 +40,22 @@ def with_defaults(spec: JobSpec, model: LoadedModel, kind: str) -> JobSpec:
     if not defaults and not spec.tokenizer:
         return spec
     with at(f"with the defaults of {_name(spec)}"):
-        return validated(JobSpec, defaults | given)
+        filled = validated(JobSpec, defaults | given)
+    _warn_of_padding(spec, filled)
+    return filled
+
+
+def _warn_of_padding(own: JobSpec, filled: JobSpec) -> None:
+    """The user may not know that the repository supplies the other size."""
+    if not (filled.resize and filled.crop) or bool(own.resize) == bool(own.crop):
+        return
+    resize, crop = ((size, size) if isinstance(size, int) else size for size in (filled.resize, filled.crop))
+    if crop[0] > resize[0] or crop[1] > resize[1]:
+        logger.warning(
+            "The crop of %dx%d may be larger than a resized image, which is then padded with black. Give --%s too.",
+            *crop,
+            "crop" if own.resize else "resize",
+        )
 
 
 def _name(spec: JobSpec) -> str:
