@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clserve.cli.output import JsonFlag, print_json, print_table
+from clserve.jobs.wording import as_flag, flag_of
 
 if TYPE_CHECKING:
     from clserve.graph.input_spec import TensorInfo
@@ -33,9 +34,9 @@ def inspect(
     if report["preprocessing"] or report["refused"]:
         typer.echo("A job's defaults:")
     for name, value in report["preprocessing"].items():
-        typer.echo(f"  --{name.replace('_', '-')} {_value_text(name, value)}".rstrip())
+        typer.echo(f"  {as_flag(name, _labels_text(value) if name == 'labels' else value)}")
     for name, reason in report["refused"].items():
-        typer.echo(f"  --{name.replace('_', '-')} cannot be reproduced: {reason}")
+        typer.echo(f"  {flag_of(name)} cannot be reproduced: {reason}")
     typer.echo(report["problem"] or "clserve supports all of its operators.")
 
 
@@ -79,9 +80,5 @@ def _shape_text(shape: tuple[object, ...] | None) -> str:
     return "any" if shape is None else f"({', '.join('any' if size is None else str(size) for size in shape)})"
 
 
-def _value_text(name: str, value: Any) -> str:
-    if name == "labels":
-        return f"{len(value):,} in all, from {value[0]!r} to {value[-1]!r}"
-    if isinstance(value, tuple):
-        return ("x" if name in ("resize", "crop") else ",").join(f"{number:.8g}" for number in value)
-    return "" if value is True else str(value)
+def _labels_text(labels: tuple[str, ...]) -> str:
+    return f"{len(labels):,} in all, from {labels[0]!r} to {labels[-1]!r}"

@@ -13,6 +13,7 @@ import typer
 
 from clserve.cli.output import JsonFlag, print_json
 from clserve.errors import Error, InputError, SpecError, UnsupportedModel
+from clserve.jobs.wording import counted
 
 if TYPE_CHECKING:
     from clserve.jobs.spec import JobSpec
@@ -151,7 +152,7 @@ def _check_machine() -> None:
 def _in_words(summary: "JobSummary", output: str) -> str:
     output = output.partition("?")[0].rstrip("/") if output.startswith("s3://") else output.rstrip("/")
     counts = f"{summary.done:,} done, {summary.already_done:,} done before, {summary.failed:,} failed"
-    lines = [f"{summary.total:,} inputs: {counts}. The results are in {output}."]
+    lines = [f"{counted(summary.total, 'input')}: {counts}. The results are in {output}."]
     if summary.limited_by:
         stage = "the device" if summary.limited_by == "device" else summary.limited_by
         rate = f"{summary.inputs_per_second:{',.1f' if summary.inputs_per_second >= 1 else '.2g'}} inputs a second"

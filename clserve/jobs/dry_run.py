@@ -13,6 +13,7 @@ from clserve.jobs.planning.plan import JobPlan
 from clserve.jobs.preparing import plan_job, read_output, resume_job
 from clserve.jobs.spec import JobSpec, changed_fields
 from clserve.jobs.storage import LocalPath, StoragePath
+from clserve.jobs.wording import as_flag, counted
 from clserve.runtime.devices import devices, matching_devices
 
 _SHOWN_APART = {"version", "model", "input", "output", "dry_run", "labels", "preprocess", "postprocess"}
@@ -36,8 +37,8 @@ class DryRunReport:
     def in_words(self) -> str:
         rows = {
             "Model": self.model + f" at {self.commit}" * bool(self.commit),
-            "Input": f"{self.input}: {self.total:,} inputs, {self.total - self.already_done:,} to do",
-            "Options": " ".join(_as_flag(name, value) for name, value in self.options.items()),
+            "Input": f"{self.input}: {counted(self.total, 'input')}, {self.total - self.already_done:,} to do",
+            "Options": " ".join(as_flag(name, value) for name, value in self.options.items()),
             "Batch size": str(self.batch_size or "by the texts' lengths"),
             "A row in": ", ".join(f"{name} {kind}".lstrip() for name, kind in self.model_inputs.items()),
             "A row out": ", ".join(f"{name} {kind}" for name, kind in self.model_outputs.items()),
@@ -92,10 +93,3 @@ def _local_device(spec: JobSpec) -> str | None:
 
 def _column_names(plan: JobPlan) -> list[str]:
     return ["id", *plan.encoding.kept, *(plan.encoding.names or ["and those of --postprocess"])]
-
-
-def _as_flag(name: str, value: Any) -> str:
-    flag = f"--{name.replace('_', '-')}"
-    if isinstance(value, tuple):
-        value = ("x" if name in ("resize", "crop") else ",").join(map(str, value))
-    return flag if value is True else f"{flag} {value}"

@@ -18,6 +18,7 @@ from clserve.jobs.spec import JobSpec, pool_arguments
 from clserve.jobs.storage import StoragePath, reason
 from clserve.jobs.storage.outages import retry
 from clserve.jobs.summary import JobSummary
+from clserve.jobs.wording import counted
 from clserve.workers.pool import Pool, settings_of
 
 logger = logging.getLogger(__name__)
@@ -80,8 +81,8 @@ def _finish(spec: JobSpec, job: Job, progress: bool, pool: Pool | None) -> None:
     stats = job.stats
     try:
         if job.queue:
-            counts = f"{stats.total - stats.already_done:,} of {stats.total:,}"
-            logger.info("To do: %s inputs, in batches of %s.", counts, job.plan.batch_rows or "like length")
+            counts = f"{stats.total - stats.already_done:,} of {counted(stats.total, 'input')}"
+            logger.info("To do: %s, in batches of %s.", counts, job.plan.batch_rows or "like length")
             _execute(spec, job, progress, pool)
     except BaseException:
         with contextlib.suppress(Exception):
@@ -93,8 +94,8 @@ def _finish(spec: JobSpec, job: Job, progress: bool, pool: Pool | None) -> None:
     if stats.compile_seconds >= _NOTABLE_SECONDS:
         logger.info("The rate leaves out %.1f s of compiling.", stats.compile_seconds)
     if rest := len(job.source) - stats.total:
-        count = "at least " * job.source.is_partial + f"{rest:,}"
-        logger.info("--limit left out %s inputs. The same command without it does the rest.", count)
+        count = "at least " * job.source.is_partial + counted(rest, "input")
+        logger.info("--limit left out %s. The same command without it does the rest.", count)
 
 
 def _execute(spec: JobSpec, job: Job, progress: bool, pool: Pool | None) -> None:

@@ -28,6 +28,13 @@ def test_it_prints_the_plan_and_starts_and_writes_nothing(command, model, folder
     assert not out.exists()
 
 
+def test_flags_are_written_as_they_are_typed_and_one_input_is_singular(command, model, folder, out):
+    flags = "--mean", "0,0.5,0.48145466", "--outputs", "logits,features", "--softmax", "--limit", "1"
+    printed = command(model, folder, out, *flags, "--dry-run").stdout
+    assert " ".join(flags) in printed
+    assert "1 input, 1 to do" in printed
+
+
 def test_it_counts_what_is_left_and_repairs_nothing(run, folder, out, capsys):
     run(COPY, folder, limit=2)
     run(COPY, folder, limit=4)

@@ -78,7 +78,7 @@ def files(tmp_path, monkeypatch):
         ("conv.yaml t.parquet out --input-column n", "is string"),
         ("conv.yaml t.parquet out --input-column aa", "has no column 'aa'"),
         ("conv.yaml t.parquet out --input-column a --id-column n", "repeats 'x'"),
-        ("conv.yaml t.parquet out --input-column a --id-column k", "is empty in 1 rows"),
+        ("conv.yaml t.parquet out --input-column a --id-column k", "is empty in 1 row"),
         ("m.onnx in out --config typo.yaml", "unknown key 'batchsize'. Did you mean 'batch_size'?"),
         ("m.onnx in out --config new.json", "Upgrade clserve"),
     ],

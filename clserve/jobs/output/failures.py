@@ -9,6 +9,7 @@ import numpy as np
 from clserve.errors import Error
 from clserve.jobs.output.lease import Lease
 from clserve.jobs.sources.source import Source
+from clserve.jobs.wording import counted
 
 _MIN_FAILURES_TO_STOP = 100
 _IDS_AT_ONCE = 65536
@@ -58,7 +59,8 @@ class FailureLog:
         commonest, count = Counter(self._reasons.values()).most_common(1)[0]
         example = self._source.id_of(min(index for index, text in self._reasons.items() if text == commonest))
         which = repr(example) if count == 1 else f"{count:,}, such as {example!r}"
-        return Error(f"stopped after {len(self):,} inputs failed, {why}. See {self._file}. For {which}: {commonest}")
+        failed = counted(len(self), "input")
+        return Error(f"stopped after {failed} failed, {why}. See {self._file}. For {which}: {commonest}")
 
     def save(self) -> None:
         if not self._changed:

@@ -25,10 +25,11 @@ from clserve.jobs.storage import StoragePath
 from clserve.jobs.storage.arrow import numbers
 from clserve.jobs.storage.footers import PARQUET_ERRORS
 from clserve.jobs.storage.outages import map_with_retries, retry
+from clserve.jobs.wording import counted
 
 logger = logging.getLogger(__name__)
 
-KEEPING_UNREADABLE = "Keeping the results of %d inputs that cannot be read now, such as %r."
+KEEPING_UNREADABLE = "Keeping the results of %s that cannot be read now, such as %r."
 _VERIFIED = "_verified"
 _PENDING, _SAME, _CHANGED, _UNREADABLE = range(4)
 _MAX_WITHOUT_PROGRESS = 256
@@ -65,9 +66,9 @@ class ChangeDetector:
                     f"{len(changed):,} of the inputs changed after their results were written, such as {example!r}. "
                     "Pass --redo-changed to replace those results, or name a new output folder"
                 )
-            logger.warning("Replacing the results of %d inputs that have changed, such as %r.", len(changed), example)
+            logger.warning("Replacing the results of %s, such as %r.", counted(len(changed), "changed input"), example)
         if len(unreadable := inputs[states == _UNREADABLE]):
-            logger.warning(KEEPING_UNREADABLE, len(unreadable), self.source.id_of(unreadable[0]))
+            logger.warning(KEEPING_UNREADABLE, counted(len(unreadable), "input"), self.source.id_of(unreadable[0]))
         retry(f"write to {self.lease.output}", save)
         return np.asarray(states == _CHANGED)
 
@@ -92,7 +93,7 @@ class ChangeDetector:
             return Counts(len(pending) - int(np.count_nonzero(states == _PENDING)))
 
         if is_long := len(pending) > _MAX_WITHOUT_PROGRESS:
-            logger.info("Comparing %d inputs with what they were, since their files have new times.", len(pending))
+            logger.info("Checking %s for changes, since the files have new times.", counted(len(pending), "input"))
         groups = np.split(pending, self.source.split_points(inputs[pending]))
         try:
             with show_progress(len(pending), counts, self.progress and is_long) as tick:

@@ -6,6 +6,7 @@ from clserve.jobs.planning.preprocessing import Preprocessing
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.detection import Detector, Detr, Yolo
 from clserve.jobs.transforms.geometry import Geometry
+from clserve.jobs.wording import counted
 from clserve.ops import Op
 from clserve.ops.interface import layers_of
 
@@ -37,7 +38,7 @@ def plan_detector(spec: JobSpec, preprocessing: Preprocessing, labels: _Labels) 
 
 def _check_yolo(shapes: _Shapes, labels: _Labels) -> None:
     shape, *others = shapes.values()
-    wanted = f"4 + {'classes' if labels is None else f'{len(labels)} labels'}"
+    wanted = f"4 + {'classes' if labels is None else counted(len(labels), 'label')}"
     fits = not others and len(shape) == 2 and shape[0] > 4
     if not fits or (shape[0] >= max(shape[1], _FEWEST_LISTED_BOXES) if labels is None else shape[0] != 4 + len(labels)):
         raise InputError(
@@ -66,7 +67,7 @@ def _check_softmax(model: Op, scores: int, labels: _Labels) -> None:
         )
     if labels is not None and len(labels) != scores - 1:
         raise InputError(
-            f"--detect detr needs a score for each of the {len(labels)} labels and one for no object, "
+            f"--detect detr needs scores for {counted(len(labels), 'label')} and for no object, "
             f"but the model gives {scores}" + f". {sigmoid}" * (len(labels) == scores)
         )
 

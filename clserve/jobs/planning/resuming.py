@@ -16,6 +16,7 @@ from clserve.jobs.sources.source import Source
 from clserve.jobs.storage import MANIFEST, StoragePath, reason
 from clserve.jobs.storage.footers import PARQUET_ERRORS
 from clserve.jobs.storage.outages import is_storage_error, map_with_retries
+from clserve.jobs.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -103,10 +104,10 @@ def _finished_inputs(parts: _Parts, source: Source, origin: str, lease: Lease, c
                 f"the output holds results for {origin}, such as {example!r}, which {source.origin} does not "
                 "have. Name a new output folder"
             )
-        logger.warning("Keeping the results of %d inputs that are no longer there, such as %r.", unlisted, example)
+        logger.warning("Keeping the results of %s no longer there, such as %r.", counted(unlisted, "input"), example)
     stat_hashes = source.stat_hashes[inputs]
     if (gone := is_listed & (stat_hashes == 0)).any():
-        logger.warning(KEEPING_UNREADABLE, gone.sum(), ids[int(np.argmax(gone))].as_py())
+        logger.warning(KEEPING_UNREADABLE, counted(gone.sum(), "input"), ids[int(np.argmax(gone))].as_py())
     touched = np.flatnonzero(is_listed & (ledger["stat_hash"] != stat_hashes) & ~gone)
     touched = touched[np.argsort(inputs[touched])]
     keep = np.ones(len(inputs), bool)

@@ -119,5 +119,6 @@ def first_usable(source: Source, attempt: Callable[[dict[str, Any]], T]) -> tupl
     reasons = rejected or unreadable
     commonest = Counter(reasons.values()).most_common(1)[0][0]
     example = source.id_of(next(index for index in reasons if reasons[index] == commonest))
-    tried = f"{len(rejected) + len(unreadable)} inputs that were tried"
-    raise (InputError if rejected else Error)(f"none of the {tried} can be used. For {example!r}: {commonest}")
+    tried = len(rejected) + len(unreadable)
+    verdict = f"none of the {tried} inputs that were tried can" if tried > 1 else "the input that was tried cannot"
+    raise (InputError if rejected else Error)(f"{verdict} be used. For {example!r}: {commonest}")

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from clserve.errors import InputError
 from clserve.jobs.storage.arrow import nested, numbers, texts
+from clserve.jobs.wording import counted
 
 # For each column that holds an output: its dtype, and its number of axes after the batch.
 OutputSchema = dict[str, tuple[str, int]]
@@ -53,9 +54,10 @@ class ColumnEncoder(NamedTuple):
         if classes != max(shape, default=0):
             raise InputError(f"--top-k needs a score for each class, but a row of {name!r} has the shape {shape}")
         if top_k > classes:
-            raise InputError(f"--top-k is {top_k}, but {name!r} has {classes} classes")
+            raise InputError(f"--top-k is {top_k}, but {name!r} has {counted(classes, 'class')}")
         if self.labels is not None and len(self.labels) != classes:
-            raise InputError(f"there are {len(self.labels)} labels, but {name!r} has {classes} classes")
+            labels = "is 1 label" if len(self.labels) == 1 else f"are {len(self.labels)} labels"
+            raise InputError(f"there {labels}, but {name!r} has {counted(classes, 'class')}")
 
     def encode(self, results: Mapping[str, np.ndarray], lengths: np.ndarray | None = None) -> dict[str, pa.Array]:
         arrays = self._stored(results)

@@ -113,7 +113,7 @@ def test_a_changed_image_behind_an_unchanged_table_is_noticed(run, parquet, tmp_
     assert run(COPY, parquet).already_done == 5
     last.unlink()
     assert run(COPY, parquet).already_done == 5
-    assert "Keeping the results of 1 inputs" in caplog.text
+    assert "Keeping the results of 1 input that" in caplog.text
     write(tmp_path, {"0004.png": pixels(9)})
     with pytest.raises(InputError, match=r"1 of the inputs changed .* such as 4"):
         run(COPY, parquet)

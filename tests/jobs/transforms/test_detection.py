@@ -141,7 +141,7 @@ def test_nan_fails_its_row_and_is_not_read_as_no_objects(run, tmp_path, out):
     [
         ("yolo", {"detect": "detr"}, "needs two outputs"),
         ("detr", {"detect": "yolo"}, r"needs one output of \(4 \+ classes\) x anchors"),
-        ("yolo", {"detect": "yolo", "labels": ["cat"]}, r"4 \+ 1 labels"),
+        ("yolo", {"detect": "yolo", "labels": ["cat"]}, r"4 \+ 1 label\)"),
         ("detr", {"detect": "detr", "labels": [*LABELS, "bird"]}, "sigmoid"),
         ("detr", {"threshold": 0.9}, "--threshold is for --detect"),
         ("detr", {"detect": "detr", "iou": 0.5}, "--iou is for --detect yolo"),

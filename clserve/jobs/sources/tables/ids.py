@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 
 from clserve.errors import InputError
 from clserve.jobs.storage import reason
+from clserve.jobs.wording import counted
 
 
 def checked_ids(chunks: list[pa.Array], column: str) -> pa.Array:
@@ -17,7 +18,7 @@ def checked_ids(chunks: list[pa.Array], column: str) -> pa.Array:
     except pa.ArrowException as error:
         raise InputError(f"the column {column!r} cannot serve as ids: {reason(error)}") from error
     if ids.null_count:
-        raise InputError(f"the id column {column!r} is empty in {ids.null_count:,} rows")
+        raise InputError(f"the id column {column!r} is empty in {counted(ids.null_count, 'row')}")
     if len(counts) < len(ids):
         repeated = counts.field("values")[int(np.argmax(counts.field("counts").to_numpy()))].as_py()
         raise InputError(f"the id column {column!r} repeats {repeated!r}. Name another, or none for row numbers")

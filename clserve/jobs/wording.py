@@ -1,0 +1,19 @@
+"""How counts and options are written in messages."""
+
+from typing import Any
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def flag_of(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+def as_flag(field: str, value: Any) -> str:
+    """A field of `JobSpec` as it is typed on the command line."""
+    if isinstance(value, tuple):
+        items = (f"{item:.8g}" if isinstance(item, float) else str(item) for item in value)
+        value = ("x" if field in ("resize", "crop") else ",").join(items)
+    return flag_of(field) if value is True else f"{flag_of(field)} {value}"
