@@ -45,7 +45,8 @@ def open_source(spec: JobSpec, model_inputs: Sequence[str]) -> Source:
         if not has_columns:
             kept_columns(spec.keep_columns, [], f"the input, which is {name} files,")
         if not has_columns and len(model_inputs) > 1 and not spec.preprocess:
-            raise InputError(f"the model has the inputs {list(model_inputs)}. Give it Parquet, with a column for each")
+            wanted = "a table or shards of text" if spec.tokenizer else "Parquet, with a column for each"
+            raise InputError(f"the model has the inputs {list(model_inputs)}. Give it {wanted}")
         source = listing.format.open(listing, spec, model_inputs)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or 'the input'}: {reason(error)}") from error

@@ -61,6 +61,19 @@ def test_no_other_column_is_taken_for_text_that_cannot_be_read(tmp_path, name, v
     assert read(opened(file, BERT, input_column="url", **TEXT)) == ["a", "a"]
 
 
+def test_a_kept_column_that_parquet_cannot_hold_is_refused_before_the_job(tmp_path):
+    (file := tmp_path / "t.jsonl").write_text('{"text": "a", "meta": {}}\n')
+    with pytest.raises(InputError, match="'meta' cannot be kept, since Parquet cannot hold an object without keys"):
+        opened(file, BERT, keep_columns="meta", **TEXT)
+    file.write_text(file.read_text() + '{"text": "b", "meta": {"n": 1}}\n')
+    assert kept(opened(file, BERT, keep_columns="meta", **TEXT)) == [{"meta": {"n": None}}, {"meta": {"n": 1}}]
+
+
+def test_a_model_of_text_on_images_asks_for_text(tmp_path):
+    with pytest.raises(InputError, match="Give it a table or shards of text"):
+        opened(write(tmp_path, photos(1)), BERT, **TEXT)
+
+
 def test_two_columns_are_a_pair_in_the_order_given(file):
     source = opened(save(file, a=["x"], q=["y"]), BERT, input_column="Q,a", **TEXT)
     assert read(source) == [{"data": "y", "pair": "x"}]

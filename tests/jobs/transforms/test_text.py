@@ -91,6 +91,11 @@ def test_a_blank_text_from_a_hook_fails_alone(embed, out):
     assert (list(results(out, "embedding")), failures(out)) == ([0], {1: "the text is empty"})
 
 
+def test_a_hook_that_returns_nothing_is_told_to_return_text(embed, out):
+    embed(["a cat", "dog"], preprocess=lambda row: row["text"] if row["id"] else None, pooling="cls")
+    assert failures(out)[0].startswith("--preprocess must return text or a dict with the keys")
+
+
 def test_a_token_that_the_model_lacks_fails_its_row_alone(embed, out, tmp_path):
     embed([*TEXTS, "the zebra"], pooling="cls", tokenizer=write_tokenizer(tmp_path / "t", [*WORDS, "zebra"]))
     assert failures(out).keys() == {len(TEXTS)}

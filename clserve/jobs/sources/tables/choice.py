@@ -121,4 +121,6 @@ def kept_schema(tables: Sequence[Table], columns: Sequence[str]) -> pa.Schema | 
         except pa.ArrowException:
             found = " and ".join(dict.fromkeys(str(schema.types[0]) for schema in schemas))
             raise InputError(f"the column {name!r} cannot be kept, since it is {found} in different files") from None
+        if "struct<>" in str(fields[-1].type):
+            raise InputError(f"the column {name!r} cannot be kept, since Parquet cannot hold an object without keys")
     return pa.schema(fields) if fields else None

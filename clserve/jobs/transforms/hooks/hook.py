@@ -110,7 +110,8 @@ def hook_fields(value: Any, inputs: tuple[str, ...]) -> dict[str, Any]:
         return dict(zip(("data", "pair"), value, strict=True)) if isinstance(value, tuple | list) else {"data": value}
     if not hasattr(value, "keys"):
         if len(inputs) > 1:
-            raise InputError(f"--preprocess must return a dict with the keys {list(inputs)}, got {brief(value)}")
+            wanted = "text or " * ("input_ids" in inputs) + f"a dict with the keys {list(inputs)}"
+            raise InputError(f"--preprocess must return {wanted}, got {brief(value)}")
         return {"data": _array(value)}
     if set(value.keys()) != set(inputs) and (inputs or len(value) != 1):
         wanted = f"the inputs {list(inputs)}" if inputs else "one input"
