@@ -45,6 +45,35 @@ def test_with_a_tokenizer_strings_are_text_and_an_empty_one_fails_alone(file):
     assert list(map(str, read(source))) == ["one", *["the column 'text' is empty"] * 3, "猫"]
 
 
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("text", ["one", 2], "'text' of .* mixes types"),
+        ("text", [None, None], "'text' of .* is null, and not strings"),
+        ("Text", [["one"], ["two"]], "'text' of .* is list<item: string>, and not strings"),
+        ("body", ["one", 2], "name the column"),
+    ],
+)
+def test_no_other_column_is_taken_for_text_that_cannot_be_read(tmp_path, name, values, message):
+    (file := tmp_path / "t.jsonl").write_text("".join(f"{json.dumps({'url': 'a', name: each})}\n" for each in values))
+    with pytest.raises(InputError, match=message):
+        opened(file, BERT, **TEXT)
+    assert read(opened(file, BERT, input_column="url", **TEXT)) == ["a", "a"]
+
+
+def test_a_kept_column_that_parquet_cannot_hold_is_refused_before_the_job(tmp_path):
+    (file := tmp_path / "t.jsonl").write_text('{"text": "a", "meta": {}}\n')
+    with pytest.raises(InputError, match="'meta' cannot be kept, since Parquet cannot hold an object without keys"):
+        opened(file, BERT, keep_columns="meta", **TEXT)
+    file.write_text(file.read_text() + '{"text": "b", "meta": {"n": 1}}\n')
+    assert kept(opened(file, BERT, keep_columns="meta", **TEXT)) == [{"meta": {"n": None}}, {"meta": {"n": 1}}]
+
+
+def test_a_model_of_text_on_images_asks_for_text(tmp_path):
+    with pytest.raises(InputError, match="Give it a table or shards of text"):
+        opened(write(tmp_path, photos(1)), BERT, **TEXT)
+
+
 def test_two_columns_are_a_pair_in_the_order_given(file):
     source = opened(save(file, a=["x"], q=["y"]), BERT, input_column="Q,a", **TEXT)
     assert read(source) == [{"data": "y", "pair": "x"}]
@@ -97,7 +126,7 @@ def test_a_changed_image_behind_an_unchanged_table_is_noticed(run, parquet, tmp_
     assert run(COPY, parquet).already_done == 5
     last.unlink()
     assert run(COPY, parquet).already_done == 5
-    assert "Keeping the results of 1 inputs" in caplog.text
+    assert "Keeping the results of 1 input that" in caplog.text
     write(tmp_path, {"0004.png": pixels(9)})
     with pytest.raises(InputError, match=r"1 of the inputs changed .* such as 4"):
         run(COPY, parquet)

@@ -39,6 +39,15 @@ def test_a_pooled_row_does_not_depend_on_its_neighbours(embed, out, pooling, poo
     assert_rows(out, "embedding", [pool(hidden_states(text)) for text in TEXTS])
 
 
+def test_a_mask_of_another_name_never_lets_padding_into_a_mean(embed, out):
+    model, ones = encoder(mask="input_mask"), [[1, 1, 0]]
+    for source in (TEXTS, {"input_ids": ones, "input_mask": ones, "token_type_ids": ones}):
+        with pytest.raises(InputError, match="would take in the padding, since the model's mask is named 'input_mask'"):
+            embed(source, model, pooling="mean", **{} if source is TEXTS else {"tokenizer": None})
+    embed(model=model, postprocess=lambda outputs, _: {"mean": outputs["last_hidden_state"].mean(0)})
+    assert_rows(out, "mean", [hidden_states(text).mean(0) for text in TEXTS])
+
+
 @pytest.mark.parametrize(("batch_size", "said"), [(None, "by the texts' lengths"), (3, "3")])
 def test_a_dry_run_says_what_the_batches_are(embed, capsys, batch_size, said):
     embed(batch_size=batch_size, dry_run=True)
@@ -80,6 +89,11 @@ def test_an_empty_text_fails_alone_and_the_others_keep_their_columns(embed, out)
 def test_a_blank_text_from_a_hook_fails_alone(embed, out):
     embed(["a cat", "dog"], preprocess=lambda row: row["text"].replace("dog", " \n"), pooling="cls")
     assert (list(results(out, "embedding")), failures(out)) == ([0], {1: "the text is empty"})
+
+
+def test_a_hook_that_returns_nothing_is_told_to_return_text(embed, out):
+    embed(["a cat", "dog"], preprocess=lambda row: row["text"] if row["id"] else None, pooling="cls")
+    assert failures(out)[0].startswith("--preprocess must return text or a dict with the keys")
 
 
 def test_a_token_that_the_model_lacks_fails_its_row_alone(embed, out, tmp_path):
