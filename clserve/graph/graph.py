@@ -107,6 +107,7 @@ class Graph(NamedTuple):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     conditions: tuple[Hashable, ...] = ()  # what a model's branches were chosen by, for these shapes
+    shape_numbers: tuple[tuple[Hashable, np.ndarray | tuple[int, ...]], ...] = ()  # see `Tracer.shape_numbers`
     output_names: tuple[str, ...] = ()  # if the op returns a dict
 
     @property

@@ -23,10 +23,13 @@ class Tracer:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.conditions: list[Hashable] = []
+        # The shape of each tensor of a model, and the data of each small result of its shape arithmetic.
+        self.shape_numbers: dict[Hashable, np.ndarray | tuple[int, ...]] = {}
         self._layers: tuple[str, ...] = ()
 
     def graph(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
-        return Graph(tuple(self.nodes), tuple(inputs), tuple(outputs), tuple(self.conditions))
+        numbers = tuple(self.shape_numbers.items())
+        return Graph(tuple(self.nodes), tuple(inputs), tuple(outputs), tuple(self.conditions), numbers)
 
     @contextlib.contextmanager
     def naming(self, *layers: str) -> Iterator[None]:

@@ -80,6 +80,28 @@ def test_what_changes_with_the_batch_size_mixes_rows(body):
     assert not clserve.load(proto).rows_independent
 
 
+@pytest.mark.parametrize(
+    ("width", "body"),
+    [
+        (4, "s = Concat<axis=0>(one, n) e = Tile(x, s) y = ReduceSum(e, one)"),
+        (2048, "e = Slice(x, zero, n, one) y = ReduceSum(e, one)"),
+        (2048, "e, i = TopK(x, n) y = ReduceSum(e, one)"),
+        (16, "e = Slice(x, zero, n, one) y = ReduceSum(e, one)"),
+        (4, "m = Min(n, eight) c = Cast<to=1>(m) y = Div(x, c)"),
+        (4, "m = Greater(n, one) c = Cast<to=1>(m) y = Add(x, c)"),
+        (4, "m = Mod(n, two) c = Cast<to=1>(m) y = Add(x, c)"),
+        (4, 'c = Cast<to=1>(n) r = Div(fifth, c) s = Add(r, twice) y = Resize<axes=[1], mode="linear">(x, "", s)'),
+    ],
+)
+def test_a_row_whose_result_depends_on_the_number_of_rows_is_not_independent(width, body):
+    graph = f"(float[N,{width}] x) => (float[] y) {{n = Shape<end=1>(x) {body}}}"
+    proto = parse(graph, zero=[0], one=[1], two=[2], eight=[8], twice=2.0, fifth=0.2)
+    x = random_array(0, (8, width))
+    (whole,), (part,) = expected(proto, x), expected(proto, x[:1])
+    assert not np.allclose(whole[0], part[0])
+    assert not clserve.load(proto).rows_independent
+
+
 def test_two_pairs_of_pads_reach_the_rows_of_a_flattened_batch():
     flatten = clserve.load(parse(f"{IMAGE} {{y = Flatten(x)}}"))
     assert not ops.Sequential(flatten, ops.Pad(pads=((1, 0), (0, 0)))).rows_independent

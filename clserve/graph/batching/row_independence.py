@@ -7,6 +7,8 @@ No reshape changes that. The batch sizes are large primes, so that no other size
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from clserve.graph import primitives as p
 from clserve.graph.batching.flat_gathers import unflatten_gathers
 from clserve.graph.graph import Graph, Node, Value
@@ -25,17 +27,31 @@ def keeps_rows_apart(trace: Callable[[int], Graph]) -> bool:
     """
     graphs = [unflatten_gathers(trace(rows)).without_unused_nodes() for rows in _PROBES]
     try:
-        for graph, rows in zip(graphs, _PROBES, strict=True):
-            _follow(graph, rows)
+        sizes = [_follow(graph, rows) for graph, rows in zip(graphs, _PROBES, strict=True)]
     except _MixedError:
         return False
+    if sizes[0] != sizes[1]:
+        return False  # as for `x[:, :rows].sum(1)`
     single = trace(1)
     if [y.shape for y in single.outputs] != [(1, *y.shape[1:]) for y in graphs[0].outputs]:
         return False  # as after a Squeeze without axes
     if any(graph.conditions != single.conditions for graph in graphs):
         return False
+    if any(_differs_when_small(small, *graphs) for small in (single, trace(2))):
+        return False
     first, second = ([y.shape[1:] for y in graph.outputs] + list(map(_constants, graph.nodes)) for graph in graphs)
     return first == second
+
+
+def _differs_when_small(small: Graph, first: Graph, second: Graph) -> bool:
+    """Whether a number that the two large batches share is another in a small one, as `min(rows, 8)` is."""
+    in_first, in_second = dict(first.shape_numbers), dict(second.shape_numbers)
+    for name, numbers in small.shape_numbers:
+        if name in in_first and name in in_second:
+            own, a, b = map(np.asarray, (numbers, in_first[name], in_second[name]))
+            if own.shape == a.shape == b.shape and ((a == b) & (own != a)).any():
+                return True
+    return False
 
 
 def _constants(node: Node) -> list[object]:
@@ -50,11 +66,16 @@ def _constants(node: Node) -> list[object]:
             held += [pairs, fill.tobytes()]
         case p.WindowReduce(window=window):
             held += [window]
+        case p.Resample(taps=taps):
+            held += [array.tobytes() for table in taps for array in table]
     return held
 
 
-def _follow(graph: Graph, rows: int) -> None:
-    """Raises `_MixedError` unless the rows reach the first axis of every output, in order."""
+def _follow(graph: Graph, rows: int) -> list[int]:
+    """Gives the size of each value for one row.
+
+    Raises `_MixedError` unless the rows reach the first axis of every output, in order.
+    """
     strides = {x: x.spec.size // rows for x in graph.inputs if x.shape[:1] == (rows,)}
     for node in graph.nodes:
         for y in node.outputs:
@@ -62,6 +83,7 @@ def _follow(graph: Graph, rows: int) -> None:
                 strides[y] = stride
     if any(y.shape[:1] != (rows,) or strides.get(y) != y.spec.size // rows for y in graph.outputs):
         raise _MixedError
+    return [y.spec.size // (rows if y in strides else 1) for node in graph.nodes for y in node.outputs]
 
 
 def _output_stride(node: Node, y: Value, strides: dict[Value, int], rows: int) -> int | None:

@@ -60,6 +60,10 @@ class Network:
             except (ValueError, IndexError, ZeroDivisionError) as error:  # attributes that do not fit the shapes
                 raise InputError(f"at {node}, {error}") from (None if isinstance(error, InputError) else error)
             values.update(zip(node.outputs, results, strict=False))
+            for position, y in enumerate(results):
+                tracer.shape_numbers[node, position, "shape"] = y.shape
+                if y.data is not None and y.data.size <= MAX_RANK:
+                    tracer.shape_numbers[node, position, "data"] = y.data
         with tracer.naming("output"):
             return [doubles.narrowed(tracer, folding.as_view(tracer, values[name])) for name in self.outputs]
 
