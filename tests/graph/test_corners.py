@@ -131,6 +131,13 @@ def test_a_constant_is_folded_by_the_models_own_opset(opset, node):
     assert check(proto, (1,))
 
 
+@pytest.mark.parametrize(("opset", "mode"), [(16, "bicubic"), (20, "cubic")])
+def test_cubic_samples_beyond_the_border_of_a_constant_image(opset, mode):
+    body = f'z = GridSample<mode="{mode}", padding_mode="border">(image, grid) y = Add(x, z)'
+    constants = {"image": random_array(0, (1, 2, 3, 4)), "grid": 1.5 * random_array(1, (1, 3, 3, 2))}
+    check(parse(f"{IMAGE} {{{body}}}", opset, **constants), (2, 2, 3, 3))
+
+
 def test_token_types_that_are_gathered_from_a_constant_by_position():
     body = """s = Shape(x) n = Gather(s, one) r = Range(zero, n, one) i = Unsqueeze(r, first)
               t = GatherElements<axis=1>(types, i) y = Add(x, t)"""

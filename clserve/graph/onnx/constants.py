@@ -43,6 +43,8 @@ _TRUSTED_OPSET = 14  # a whole model is converted to at least this, since its vi
 
 
 def can_evaluate(node: OnnxNode) -> bool:
+    if node.kind == "GridSample" and node.get("padding_mode") == "border" and "cubic" in node.get("mode", ""):
+        return False  # the evaluator clamps the point, and the kernel each tap
     return node.version is not None and not node.kind.startswith(_NEVER) and not node.kind.endswith(_DEVICE_ONLY)
 
 
