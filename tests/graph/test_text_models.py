@@ -113,3 +113,17 @@ def test_a_large_batch_runs_in_slices(parts):
     batch, model = {"ids": ids, "mask": mask}, clserve.load(proto)
     assert len(small._engine.prepare(model, batch).sliced_plan.slices) > 1
     assert_matches(small.run(model, batch), expected(proto, ids, mask)[0])
+
+
+def test_a_bert_block_with_a_padding_mask_is_seven_launches():
+    heads = "{0}m = MatMul(x, w{0}) {0}b = Add(b, {0}m) {0}r = Reshape({0}b, split) {0} = Transpose<perm={1}>({0}r)"
+    body = f"""{heads.format("q", [0, 2, 1, 3])} {heads.format("k", [0, 2, 3, 1])} {heads.format("v", [0, 2, 1, 3])}
+        p = MatMul(q, k) s = Div(p, root) masked = Add(s, padding) w = Softmax(masked) a = MatMul(w, v)
+        c = Transpose<perm=[0,2,1,3]>(a) d = Reshape(c, joined) e = MatMul(d, wo) f = Add(b, e) h = Add(f, x)
+        n = LayerNormalization(h, g, b) i = MatMul(n, up) j = Add(b, i) l = Gelu(j)
+        o = MatMul(l, down) r = Add(b, o) t = Add(r, n) y = LayerNormalization(t, g, b)"""
+    weights = dict.fromkeys(("wq", "wk", "wv", "wo", "up", "down"), (32, 32)) | {"g": (32,), "b": (32,)}
+    numbers = {"root": 4.0, "split": [0, 0, 2, 16], "joined": [0, 0, 32]}
+    proto = parse(f"(float[N,L,32] x, float[N,1,1,L] padding) => (float[] y) {{{body}}}", 20, **weights, **numbers)
+    padding = np.where(tokens(3, 7)[1], 0, -1e9).astype(np.float32)[:, None, None]
+    assert len(check(proto, (3, 7, 32), padding)) == 7

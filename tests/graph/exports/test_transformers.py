@@ -9,6 +9,10 @@ import pytest
 
 import clserve
 from clserve.graph.model import model_inputs
+from clserve.graph.passes import optimize
+from clserve.graph.primitives import MatMul
+from clserve.graph.tracing import graph_of
+from clserve.ops.spec import Spec
 from tests.support.graphs import relative_error
 from tests.support.guarded import session
 from tests.support.hub import model_file
@@ -70,6 +74,14 @@ def load_exported(model, exporter):
         return clserve.load(helper("exporting").export(model, exporter, Path(folder, "model.onnx")))
 
 
+def unfused_products(model, inputs):
+    """The layers that multiply two activations outside the attention kernel."""
+    specs = {spec.name: Spec.of(inputs[spec.name]) for spec in model_inputs(model)}
+    graph = graph_of(model, specs if len(specs) > 1 else specs.popitem()[1])
+    nodes = optimize(graph, session()._engine.target).nodes
+    return [node.layers for node in nodes if isinstance(node.primitive, MatMul)]
+
+
 def row_errors(result, expected):
     return [relative_error(row, right) for row, right in zip(result, expected, strict=True)]
 
@@ -92,7 +104,7 @@ def test_every_input_matters_far_more_than_the_limit(example):
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
-def test_it_matches_pytorch_and_its_rows_are_independent(example, exporter):
+def test_it_matches_pytorch_with_independent_rows_and_fused_attention(example, exporter):
     model, inputs, expected = example
     loaded = load_exported(model, exporter)
     results = session().run(loaded, inputs)
@@ -101,6 +113,7 @@ def test_it_matches_pytorch_and_its_rows_are_independent(example, exporter):
         assert max(row_errors(result, right)) < LIMIT, name
         assert np.abs(result - right).max() <= LIMIT * np.abs(right).max(), name
     assert loaded.rows_independent
+    assert not unfused_products(loaded, inputs)
 
 
 def sentence_embeddings(runner, model):
