@@ -9,8 +9,9 @@
 #define FOR_VECTORS(n) UNROLL for (int n = 0; n < VECTORS; n++)
 #define FOR_TILE(r, n) UNROLL for (int r = 0; r < ROWS; r++) FOR_VECTORS(n)
 
-// Without denormal results, which are slow on some CPUs.
-FUNCTION floats weight_of(floats distance) { return distance < -80.0f ? 0.0f : op_exp(distance < -80.0f ? 0.0f : distance); }
+// A head's rows are too short and too far apart for the hardware prefetcher.
+#define PREFETCH_ROW(tensor, which, index, length) \
+    UNROLL for (int i = 0; i < length; i += LINE) PREFETCH(ROW(tensor, which, index) + i)
 
 KERNEL attention_simd(ATTENTION_PARAMETERS, const grid work) {
     FOR_OUTER(block, work) {
@@ -32,6 +33,11 @@ KERNEL attention_simd(ATTENTION_PARAMETERS, const grid work) {
             _Pragma("nounroll") for (uint j = 0; j < keys; j += ROWS) {
                 global const float *from[ROWS];
                 UNROLL for (int r = 0; r < ROWS; r++) from[r] = ROW(k, K, first_key + min(j + r, keys - 1));
+                if (first == 0)
+                    _Pragma("nounroll") for (uint key = first_key + j; key < first_key + j + ROWS; key++) {
+                        PREFETCH_ROW(k, K, key + 2 * ROWS, HEAD);
+                        PREFETCH_ROW(v, V, key, VALUE_HEAD);
+                    }
                 FOR_TILE(r, n) acc[r][n] = 0;
                 _Pragma("unroll 2") for (size_t d = 0; d < HEAD; d++)
                     FOR_TILE(r, n) acc[r][n] = from[r][d] * queries[d][n] + acc[r][n];
@@ -46,14 +52,19 @@ KERNEL attention_simd(ATTENTION_PARAMETERS, const grid work) {
             floats shift[VECTORS], added[VECTORS];
             FOR_VECTORS(n) shift[n] = SHIFT(maximum[n]), added[n] = 0;
             _Pragma("nounroll") for (uint j = 0; j < keys; j++)
-                FOR_VECTORS(n) added[n] += scores[j][n] = weight_of(scores[j][n] - shift[n]);
+                FOR_VECTORS(n) added[n] += scores[j][n] = exp_of_negative(scores[j][n] - shift[n]);
             FOR_VECTORS(n) {
-                rescaling[n] = weight_of(before[n] - shift[n]);
+                rescaling[n] = exp_of_negative(before[n] - shift[n]);
                 total[n] = total[n] * rescaling[n] + added[n];
             }
 
             _Pragma("nounroll") for (int part = 0; part < PARTS; part++) {
                 global const float *from = ROW(v, V, first_key) + PART_START(part);
+                if (first_key == 0)
+                    _Pragma("nounroll") for (uint query = first + part; query < first + QUERIES; query += PARTS) {
+                        PREFETCH_ROW(q, Q, query + QUERIES, HEAD);
+                        PREFETCH_ROW(y, Y, query, VALUE_HEAD);
+                    }
                 FOR_TILE(r, n) acc[r][n] = 0;
                 _Pragma("unroll 2") for (size_t j = 0; j < keys; j++, from += g.layouts[V].across)
                     FOR_TILE(r, n) acc[r][n] = from[r] * scores[j][n] + acc[r][n];

@@ -74,17 +74,33 @@ FUNCTION floats op_clamp(floats v, floats low, floats high) {
 
 #if IS_CPU
 // PoCL's own exp, tanh and erfc take one lane at a time, and can cost more than the convolution.
+// This gives exp(v) / 2^n. The low bits of `exponent` are those of n + 127.
+#define ROUNDING (0x1.8p23f + 127)
+FUNCTION floats exp_mantissa(floats v, VECTOR(int) *exponent) {
+    const floats shifted = v * M_LOG2E_F + ROUNDING, n = shifted - ROUNDING;  // the nearest whole number
+    const floats r = v - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f, square = r * r;  // v - n ln 2
+    const floats high = (0.0416664642f + r * 0.00836323538f) + square * 0.00139337325f;
+    *exponent = VECTOR(as_int)(shifted);
+    return 1.0f + (r + square * ((0.5f + r * 0.166665766f) + square * high));
+}
+
 FUNCTION floats op_exp(floats v) {
-    v = op_clamp(v, -104.0f, 89.0f);
-    const floats shifted = v * M_LOG2E_F + 0x1.8p23f, n = shifted - 0x1.8p23f;  // the nearest whole number
-    const floats r = v - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;                // v - n ln 2
-    const floats rest = 0.5f + r * (0.166665766f + r * (0.0416664642f + r * (0.00836323538f + r * 0.00139337325f)));
+    VECTOR(int) exponent;
+    const floats mantissa = exp_mantissa(op_clamp(v, -104.0f, 89.0f), &exponent);
     // 2^n comes as two factors, so that the product overflows and underflows by itself.
-    const VECTOR(int) biased = VECTOR(as_int)(shifted) - as_int(0x1.8p23f) + 254, part = biased >> 1;
-    return (1.0f + (r + r * r * rest)) * VECTOR(as_float)(part << 23) * VECTOR(as_float)((biased - part) << 23);
+    const VECTOR(int) biased = exponent - as_int(ROUNDING) + 254, part = biased >> 1;
+    return mantissa * VECTOR(as_float)(part << 23) * VECTOR(as_float)((biased - part) << 23);
+}
+
+// For v <= 0, in fewer instructions. It gives zero before a product could be denormal, which is slow on some CPUs.
+FUNCTION floats exp_of_negative(floats v) {
+    VECTOR(int) exponent;
+    const floats mantissa = exp_mantissa(v, &exponent);
+    return v < -80.0f ? 0.0f : mantissa * VECTOR(as_float)(exponent << 23);
 }
 #else
 #define op_exp exp
+#define exp_of_negative exp
 #endif
 
 FUNCTION floats op_tanh(floats v) {
@@ -98,7 +114,7 @@ FUNCTION floats normal_mass(floats v) {
     const floats t = fast_divide(1.0f, 1.0f + 0.3f * (v < 0.0f ? -v : v));
     const floats high = -0.0566450144f + t * (0.209819637f + t * (-0.159354558f + t * 0.0362233714f));
     const floats fit = 0.119625866f + t * (0.120812181f + t * (0.0995135047f + t * (0.130005008f + t * high)));
-    const floats tail = t * fit * op_exp(-0.5f * v * v);
+    const floats tail = t * fit * exp_of_negative(-0.5f * v * v);
     return v < 0.0f ? tail : 1.0f - tail;
 }
 
