@@ -33,7 +33,7 @@ TILES = {
 _CACHED_BYTES = (128 << 10, 24 << 10, 384 << 10)
 _PATCHES = (24, 48, 12)
 _PIXELS_BY_FEW_OUTPUTS = {1: 8, 2: 6, 3: 4}
-_TILES_PER_ITEM = 32
+_TILES_PER_ITEM, _FEWEST_TILES, _ITEM_INPUT_BYTES = 32, 8, 64 << 10
 _ITEMS_PER_CORE = 8
 
 
@@ -85,6 +85,8 @@ def launch(builder: Builder, problem: ConvProblem, tile: SimdTile | Winograd) ->
     pixel_tiles = ceil_div(g.positions, tile.pixels)
     # An item's outputs stay in the cache from its first phase to its last.
     longest = min(_TILES_PER_ITEM, 4 * _TILES_PER_ITEM // problem.phase_count)
+    if _is_pointwise(problem, tile):  # the next item reads the same inputs, so they should stay in the cache too
+        longest = min(longest, max(_FEWEST_TILES, _ITEM_INPUT_BYTES // (4 * tile.pixels * g.group_inputs)))
     items_wanted = _ITEMS_PER_CORE * builder.target.compute_units
     pixel_items = ceil_div(pixel_tiles, max(1, min(longest, pixel_tiles * block_items // items_wanted)))
     split = ceil_div(pixel_tiles, max(pixel_items, 1)), blocks_per_item, blocks
