@@ -1,9 +1,8 @@
-"""`clserve run` against what users would write instead: ResNet-18 over a folder of JPEGs, to Parquet.
+"""`clserve run` against what users would write instead on a CPU: ResNet-18 over a folder of JPEGs, to Parquet.
 
-On the CPU the peer is Ray Data with ONNX Runtime, at the better of two designs. On a GPU it is a PyTorch `DataLoader`
-loop with as many decoding processes as the job has readers, uint8 batches in pinned memory, batch norm folded,
-channels last and `cudnn.benchmark`. Each run is a new process, the sides are interleaved, and every result is checked.
-clserve's programs are already in its cache. It needs the `demo` extra, and `data` and onnxruntime, or torchvision.
+The peer is Ray Data with ONNX Runtime, at the better of two designs. Each run is a new process, the sides are
+interleaved, and every result is checked. clserve's programs are already in its cache. It needs the `demo` and `data`
+extras, and onnxruntime.
 """
 
 import argparse
@@ -13,16 +12,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pyarrow.parquet as pq
-from PIL import Image
-from safetensors.numpy import load_file, save_file
-from skimage import data
+from safetensors.numpy import load_file
 
 from clserve.bench.timing import timed
 
@@ -30,6 +26,7 @@ sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("examples", 
 from resnet import MEAN, STD, resnet
 
 from benchmarks.job_comparison import Run, compare, report
+from benchmarks.job_inputs import grainy_photo, write_files
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 PEERS = Path(__file__).with_name("job_peers.py")
@@ -37,19 +34,8 @@ DISTINCT = 2000
 
 
 def write_photos(folder: Path, count: int) -> None:
-    """Random crops at ImageNet's usual 500x375. Past `DISTINCT`, the files are links."""
-    photos = [Image.fromarray(getattr(data, name)()) for name in ("astronaut", "chelsea", "coffee", "rocket")]
-
-    def write(number: int) -> None:
-        photo, (left, top, right, bottom) = photos[number % 4], np.random.default_rng(number).integers(0, 60, 4)
-        box = left, top, photo.width - right, photo.height - bottom
-        photo.resize((500, 375), box=box).save(folder / f"{number:06}.jpg", quality=90)
-
-    folder.mkdir()
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(write, range(min(count, DISTINCT))))
-    for number in range(DISTINCT, count):
-        (folder / f"{number:06}.jpg").hardlink_to(folder / f"{number % DISTINCT:06}.jpg")
+    """At ImageNet's usual 500x375."""
+    write_files(folder, ".jpg", DISTINCT, count, lambda n, file: grainy_photo(n, (500, 375), 0).save(file, quality=90))
 
 
 def write_model(home: Path, models: Path | None) -> None:
@@ -59,7 +45,6 @@ def write_model(home: Path, models: Path | None) -> None:
         weights = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
     else:
         weights = load_file(models / REPOSITORY / "model.safetensors")
-    save_file(weights, home / "resnet18.safetensors")
     onnx.save(resnet(weights), home / "resnet18.onnx")
 
 
@@ -79,19 +64,17 @@ def run(command: list[str], home: Path) -> Run:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
     parser.add_argument("--images", type=int, nargs="+", default=[2000])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--readers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--models", type=Path, metavar="FOLDER", help="holds <repository>/<file>, instead of the hub")
     options = parser.parse_args()
 
-    on_gpu = options.device == "gpu"
     flags = {"resize": 256, "crop": 224, "mean": ",".join(map(str, MEAN)), "std": ",".join(map(str, STD))}
-    flags |= {"device": options.device, "precision": "fp16" if on_gpu else "fp32", "readers": options.readers}
+    flags |= {"device": "cpu", "readers": options.readers}
     job = ["-m", "clserve", "run", "resnet18.onnx", "in", "out", "--json", "--address=local"]
     sides = {"clserve run": job + [f"--{flag}={value}" for flag, value in flags.items()]}
-    for peer in ["data-loader"] if on_gpu else ["ray-data-fused", "ray-data-staged"]:
+    for peer in ["ray-data-fused", "ray-data-staged"]:
         sides[peer] = [str(PEERS), peer, str(options.readers)]
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -103,7 +86,7 @@ def main() -> None:
             shutil.rmtree(home / "in")
             write_photos(home / "in", count)
             runs = {side: partial(run, command, home) for side, command in sides.items()}
-            report(f"{count:,} JPEGs", compare(runs, options.rounds, limit=1e-2 if on_gpu else 1e-4))
+            report(f"{count:,} JPEGs", compare(runs, options.rounds, limit=1e-4))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -13,7 +12,7 @@ MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 FILES = Path("in").absolute()
 
 
-def load(name: str) -> np.ndarray:
+def load(name: str | Path) -> np.ndarray:
     image = Image.open(FILES / name)
     image = image if image.mode == "RGB" else image.convert("RGB")
     width, height = (int(256 * side / min(image.size)) for side in image.size)
@@ -65,42 +64,7 @@ def ray_data(names: list[str], cores: int, fused: bool) -> float:
     return seconds
 
 
-class Photos:
-    def __init__(self, names: list[str]) -> None:
-        self._names = names
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return load(self._names[index])
-
-
-def data_loader(names: list[str], processes: int) -> float:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-    import torch
-    import torchvision
-    from safetensors.torch import load_file
-    from torch.fx.experimental.optimization import fuse
-
-    torch.backends.cudnn.benchmark = True
-    model: Any = torchvision.models.resnet18().eval()
-    model.load_state_dict(load_file("resnet18.safetensors"))
-    model = fuse(model).to("cuda", torch.float16, memory_format=torch.channels_last)
-    scale, shift = (torch.tensor(values, device="cuda").half() for values in (1 / (255 * STD), -MEAN / STD))
-    started = time.perf_counter()
-    loader = torch.utils.data.DataLoader(Photos(names), 64, num_workers=processes, pin_memory=True)
-    with torch.inference_mode():
-        batches = (torch.addcmul(shift, pixels.cuda(non_blocking=True).half(), scale) for pixels in loader)
-        logits = torch.cat([model(x.permute(0, 3, 1, 2)) for x in batches]).float().cpu().numpy()
-    Path("out").mkdir()
-    table = pa.table({"id": names, "logits": pa.FixedSizeListArray.from_arrays(logits.ravel(), logits.shape[1])})
-    pq.write_table(table, "out/all.parquet", use_dictionary=False)
-    return time.perf_counter() - started
-
-
 if __name__ == "__main__":
     peer, count, listed = sys.argv[1], int(sys.argv[2]), sorted(path.name for path in FILES.iterdir())
-    taken = data_loader(listed, count) if peer == "data-loader" else ray_data(listed, count, peer.endswith("fused"))
+    taken = ray_data(listed, count, peer.endswith("fused"))
     print(json.dumps({"inputs_per_second": len(listed) / taken}))

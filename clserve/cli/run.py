@@ -53,6 +53,7 @@ def run(
     mean: Annotated[str | None, _images("--mean", "R,G,B", "Subtract this, on the 0-1 scale.")] = None,
     std: Annotated[str | None, _images("--std", "R,G,B", "Then divide by this.")] = None,
     max_pixels: Annotated[int | None, _images("--max-pixels", "N", "Refuse larger images (100 million).")] = None,
+    decoder: Annotated[str | None, _images("--decoder", "auto|host|device", "Where to decode JPEGs.")] = None,
     tile: Annotated[int | None, _images("--tile", "N", "Run on tiles of at most N x N pixels.")] = None,
     overlap: Annotated[int | None, _images("--overlap", "N", "Pixels of context around each tile.")] = None,
     tokenizer: Annotated[str | None, _text("--tokenizer", "T", "A tokenizer.json, folder or hf:// name.")] = None,

@@ -10,7 +10,7 @@ from clserve.graph.head import WithHead
 from clserve.graph.model import Model, trace_model
 from clserve.graph.pixel_mask import WithPixelMask
 from clserve.graph.tracer import Tracer
-from clserve.ops import ConvBN, Deconv, Normalize, Op, Pad
+from clserve.ops import ConvBN, DecodeImage, Deconv, Normalize, Op, Pad
 from clserve.ops.batches import Given, each
 from clserve.ops.convolution import Convolution
 from clserve.ops.interface import infer, layers_of, quantization_of, scale_and_bias, window_axes
@@ -41,6 +41,8 @@ def _trace(tracer: Tracer, op: Op, x: Values) -> Values:
         return trace_model(op, tracer, x)
     assert isinstance(x, Value)
     match op:
+        case DecodeImage():  # the engine decodes into the graph's input
+            return x
         case WithPixelMask():
             return trace_model(op.op, tracer, op.trace_inputs(tracer, x))
         case ConvBN() if op.batch_stats or op.training_outputs:

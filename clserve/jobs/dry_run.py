@@ -14,7 +14,7 @@ from clserve.jobs.preparing import plan_job, read_output, resume_job
 from clserve.jobs.spec import JobSpec, changed_fields
 from clserve.jobs.storage import LocalPath, StoragePath
 from clserve.jobs.wording import as_flag, counted
-from clserve.runtime.devices import devices, matching_devices
+from clserve.runtime.devices import Device, devices, matching_devices, usable_cores
 
 _SHOWN_APART = {"version", "model", "input", "output", "dry_run", "labels", "preprocess", "postprocess"}
 
@@ -61,6 +61,10 @@ def dry_run(spec: JobSpec, progress: bool, check_device: bool = True) -> DryRunR
     }
     schema, rows = plan.sample_batch
     outputs = plan.adapter.adapt(schema, rows).outputs
+    device = _local_device(spec) if check_device else None
+    reading = plan.reading_for(
+        bool(device and device.kind == "gpu"), (stats.total - stats.already_done) // usable_cores()
+    )
     return DryRunReport(
         model=spec.model if isinstance(spec.model, str) else spec.model.label,
         commit=plan.manifest.commit,
@@ -69,11 +73,11 @@ def dry_run(spec: JobSpec, progress: bool, check_device: bool = True) -> DryRunR
         total=stats.total,
         already_done=stats.already_done,
         options={name: value for name, value in fields.items() if name not in _SHOWN_APART} | hooks,
-        batch_size=plan.batch_rows,
+        batch_size=reading.batch_rows,
         model_inputs={name or "": f"{dtype} {shape}" for name, shape, dtype in schema},
         model_outputs={name: f"{y.dtype} {y.stored_shape(spec.model_layout)[1:]}" for name, y in outputs.items()},
         columns=_column_names(plan),
-        device=_local_device(spec) if check_device else None,
+        device=device.name if device else None,
     )
 
 
@@ -87,8 +91,8 @@ def _check_writable(folder: StoragePath) -> None:
             raise InputError(f"cannot write to the output {folder}: {nearest} is not a writable folder")
 
 
-def _local_device(spec: JobSpec) -> str | None:
-    return matching_devices(spec.device, devices())[0].name if uses_private_ray(spec.address) else None
+def _local_device(spec: JobSpec) -> Device | None:
+    return matching_devices(spec.device, devices())[0] if uses_private_ray(spec.address) else None
 
 
 def _column_names(plan: JobPlan) -> list[str]:

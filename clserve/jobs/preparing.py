@@ -53,14 +53,14 @@ def read_output(folder: StoragePath, read: Callable[[], T]) -> T:
 
 def resume_job(planned: PlannedJob, lease: Lease, progress: bool) -> Job:
     source, plan, spec = planned.source, planned.plan, planned.plan.spec
-    changes = ChangeDetector(source, lease, plan.reader.probes, spec.redo_changed, progress)
+    changes = ChangeDetector(source, lease, plan.reading.reader.probes, spec.redo_changed, progress)
     manifest, missing, schemas = resume(lease, plan.manifest, source, changes)
     for name, content in source.caches().items():
         lease.publish(lease.output / name, content)
     failures = FailureLog(lease, source, missing, spec.max_failed)  # which keeps the failures beyond the limit
     total = min(len(source), spec.limit or len(source))
     missing, failed = missing[missing < total], failures.earlier[failures.earlier < total]
-    queue = InputQueue(np.setdiff1d(missing, failed, assume_unique=True), failed, batch_size=plan.batch_size)
+    queue = InputQueue(np.setdiff1d(missing, failed, assume_unique=True), failed)
     writer = PartWriter(lease.output, manifest.job, plan.encoding)
     stats = JobStats(total, already_done=total - len(missing))
     return Job(source, plan, manifest.columns, schemas, writer, lease, failures, queue, stats)

@@ -4,13 +4,14 @@ import contextlib
 import errno
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
 
-from clserve import cluster
 from clserve.errors import InputError, WriteError
 from clserve.jobs.dry_run import dry_run
 from clserve.jobs.execution.job import Job
 from clserve.jobs.execution.pipeline import Pipeline
+from clserve.jobs.execution.startup import Startup
 from clserve.jobs.output.lease import Lease
 from clserve.jobs.preparing import plan_job, resume_job
 from clserve.jobs.progress import Counts, show_progress
@@ -43,17 +44,20 @@ def run_job(spec: JobSpec, *, progress: bool = False, pool: Pool | None = None) 
         report = dry_run(spec, progress, check_device=pool is None)
         print(report.in_words())
         return JobSummary(report.total, 0, report.already_done, 0, time.monotonic() - started, 0.0, None)
-    planned = plan_job(spec)
-    folder = planned.folder
-    try:
-        with contextlib.ExitStack() as stack:
-            lease = _take_lease(folder)
-            stack.callback(lease.release)
-            job = retry(f"read {folder}", partial(resume_job, planned, lease, progress))
-            _finish(spec, job, progress, pool)
-    except OSError as error:
-        advice = "What it holds is safe, and the same command goes on from there"
-        raise WriteError(f"cannot write to {folder}: {reason(error)}. {advice}") from error
+    with contextlib.closing(Startup(spec, lambda: Pool(**pool_arguments(spec)))) as startup:
+        if pool is None:
+            startup.begin()
+        planned = plan_job(spec)
+        folder = planned.folder
+        try:
+            with contextlib.ExitStack() as stack:
+                lease = _take_lease(folder)
+                stack.callback(lease.release)
+                job = retry(f"read {folder}", partial(resume_job, planned, lease, progress))
+                _finish(job, partial(_execute, job, startup, progress, pool))
+        except OSError as error:
+            advice = "What it holds is safe, and the same command goes on from there"
+            raise WriteError(f"cannot write to {folder}: {reason(error)}. {advice}") from error
     return job.stats.summary(len(job.failures), time.monotonic() - started)
 
 
@@ -77,13 +81,12 @@ def _take_lease(folder: StoragePath) -> Lease:
         raise InputError(f"cannot write to the output {folder}: {reason(error)}. Name another folder") from error
 
 
-def _finish(spec: JobSpec, job: Job, progress: bool, pool: Pool | None) -> None:
+def _finish(job: Job, execute: Callable[[], None]) -> None:
     stats = job.stats
     try:
         if job.queue:
-            counts = f"{stats.total - stats.already_done:,} of {counted(stats.total, 'input')}"
-            logger.info("To do: %s, in batches of %s.", counts, job.plan.batch_rows or "like length")
-            _execute(spec, job, progress, pool)
+            logger.info("To do: %s of %s.", f"{stats.total - stats.already_done:,}", counted(stats.total, "input"))
+            execute()
     except BaseException:
         with contextlib.suppress(Exception):
             job.failures.save()
@@ -98,24 +101,22 @@ def _finish(spec: JobSpec, job: Job, progress: bool, pool: Pool | None) -> None:
         logger.info("--limit left out %s. The same command without it does the rest.", count)
 
 
-def _execute(spec: JobSpec, job: Job, progress: bool, pool: Pool | None) -> None:
-    stats = job.stats
+def _execute(job: Job, startup: Startup, progress: bool, pool: Pool | None) -> None:
+    spec, stats = job.plan.spec, job.stats
 
     def counts() -> Counts:
         return Counts(stats.succeeded, len(job.failures), stats.is_compiling, stats.compile_seconds)
 
     with contextlib.ExitStack() as stack:
-        connection = cluster.acquire(spec.address, spec.start_timeout)
-        stack.callback(cluster.release, connection)
+        stack.callback(startup.close)  # before the lease is released, so that no task outlives it
+        connection = startup.connection()
         from clserve.jobs.execution.scheduler import TaskScheduler  # imports Ray
 
         sample = job.source.file_of(job.plan.sample)
         scheduler = retry("read the input", partial(TaskScheduler, connection, sample, job.lease.owner, spec.readers))
         pipeline = stack.enter_context(contextlib.closing(Pipeline(job, scheduler)))
         pipeline.start_reads()  # while the workers start
-        if pool is None:
-            pool = Pool(**pool_arguments(spec))
-            stack.callback(pool.close, wait=False)
+        pool = pool or startup.pool()
         if pool.metrics_url:
             logger.info("Metrics: %s", pool.metrics_url)
         with show_progress(stats.total, counts, progress) as tick:

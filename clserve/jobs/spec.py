@@ -1,7 +1,6 @@
 """`JobSpec`: what a job does, from Python, a file or the command line."""
 
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -22,7 +21,9 @@ from clserve.jobs.combinations import check_complete, check_conflicts
 from clserve.jobs.storage import is_uri
 from clserve.models.loading import is_repository
 from clserve.ops import Normalize, Op
+from clserve.ops.fields import ImageSize
 from clserve.ops.frozen import Frozen
+from clserve.ops.limits import MAX_PIXELS
 from clserve.ops.spec import Layout
 from clserve.specs.arguments import validated
 from clserve.specs.problems import Entries, at, brief
@@ -71,14 +72,6 @@ def _is_dotted_name(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
 
 
-def _size(value: object) -> int | tuple[int, int]:
-    sides: Any = re.split(r"\s*[xX\N{MULTIPLICATION SIGN},]\s*", value.strip()) if isinstance(value, str) else value
-    sides = list(sides) if isinstance(sides, list | tuple) else [sides]
-    if not (1 <= len(sides) <= 2 and all(str(side).isdecimal() and int(side) > 0 for side in sides)):
-        raise ValueError(f"expected a number of pixels, or HEIGHTxWIDTH such as 480x640, got {brief(value)}")
-    return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
-
-
 def _items(value: object) -> object:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
@@ -86,7 +79,6 @@ def _items(value: object) -> object:
 
 
 _Count = Annotated[int, Field(ge=1, strict=True)]
-_Size = Annotated[int | tuple[int, int], BeforeValidator(_size)]
 _Number = Annotated[float, Field(allow_inf_nan=False)]
 _Numbers = Annotated[tuple[_Number, ...], Field(min_length=1), BeforeValidator(_items)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -103,15 +95,15 @@ class JobSpec(Frozen):
     output: Annotated[str, BeforeValidator(_path)]
 
     # From an input to the model.
-    resize: _Size | None = None
-    crop: _Size | None = None
+    resize: ImageSize | None = None
+    crop: ImageSize | None = None
     interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
     crop_offset: Literal["round", "floor"] = "round"
     max_side: _Count | None = None
     letterbox: _Count | None = None
     mean: _Numbers | None = None
     std: _Numbers | None = None
-    max_pixels: _Count = 100_000_000
+    max_pixels: _Count = MAX_PIXELS
     model_layout: Layout = "NCHW"
     input_layout: Layout | None = None
     input_column: _Names | None = None
@@ -141,6 +133,7 @@ class JobSpec(Frozen):
 
     # How the job runs.
     batch_size: _Count | None = None
+    decoder: Literal["auto", "host", "device"] = "auto"
     readers: _Count | None = None
     max_failed: Annotated[int, Field(ge=0, strict=True)] | None = None
     redo_changed: bool = False

@@ -5,6 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from clserve.workers.transport.messages import Usage
+
+_BUSY_SHARE = 0.7  # of the time in which batches wait for it, for a device to count as the limit
+
 
 @dataclass(frozen=True)
 class JobSummary:
@@ -16,7 +20,7 @@ class JobSummary:
     failed: int
     seconds: float  # from the call to its return
     inputs_per_second: float  # while the workers ran, without compiling
-    limited_by: str | None  # "reading", "decoding", "device" or "writing"; None if there was nothing to do
+    limited_by: str | None  # "reading", "decoding", "transfers", "device" or "writing"; None with nothing to do
 
 
 @dataclass
@@ -27,21 +31,25 @@ class JobStats:
     written: int = 0
     task_seconds: Any = field(default_factory=Counter)  # spent reading, decoding and writing
     running_seconds: float = 0
-    compile_seconds: float = 0  # of those, for which the average worker waited for the compiler
+    workers: Usage = field(default_factory=Usage)  # how they spent those
     is_compiling: bool = False
-    _device_seconds: float = 0  # in which batches waited for a worker
+    _backlog_seconds: float = 0  # in which batches waited for a worker
     _last_wait: float | None = None
 
     @property
     def succeeded(self) -> int:
         return self.already_done + self.computed
 
-    def record_wait(self, device_bound: bool) -> None:
+    @property
+    def compile_seconds(self) -> float:
+        return self.workers.compiling
+
+    def record_wait(self, has_backlog: bool) -> None:
         """Counts the time since the last call."""
         now = time.monotonic()
         elapsed, self._last_wait = now - (self._last_wait or now), now
         self.running_seconds += elapsed
-        self._device_seconds += elapsed * device_bound
+        self._backlog_seconds += elapsed * has_backlog
 
     def summary(self, failed: int, seconds: float) -> JobSummary:
         rate = self.written / self._steady_seconds if self._steady_seconds > 0 else 0.0
@@ -54,5 +62,9 @@ class JobStats:
     def _slowest_stage(self) -> str | None:
         if not self.written:
             return None
-        busiest = self.task_seconds.most_common(1)[0][0]  # these stages share processes, so the busiest limits the rest
-        return "device" if 2 * (self._device_seconds - self.compile_seconds) > self._steady_seconds else str(busiest)
+        workers, half = self.workers, self._steady_seconds / 2
+        if (backlog := self._backlog_seconds - self.compile_seconds) <= half:
+            return str(self.task_seconds.most_common(1)[0][0])  # they share processes, so the busiest limits the rest
+        if workers.device > max(half, _BUSY_SHARE * backlog):
+            return "device" if 2 * workers.computing > workers.device else "decoding"
+        return "decoding" if workers.decoding > max(workers.transferring, half) else "transfers"

@@ -4,6 +4,7 @@ from clserve.ops.activation import Activation
 from clserve.ops.base import Op
 from clserve.ops.conv import Conv
 from clserve.ops.conv_bn import ConvBN
+from clserve.ops.decode_image import DecodeImage
 from clserve.ops.deconv import Deconv
 from clserve.ops.normalize import Normalize
 from clserve.ops.pad import Pad
@@ -16,6 +17,7 @@ __all__ = [
     "AvgPool",
     "Conv",
     "ConvBN",
+    "DecodeImage",
     "Deconv",
     "GlobalAvgPool",
     "GlobalL2Pool",

@@ -1,16 +1,19 @@
 """The base class of all ops."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
 from clserve.errors import InputError
-from clserve.ops.batches import Batch, Specs, as_batch, check_batch
+from clserve.ops.batches import Batch, Specs, as_batch, as_files, check_batch
 from clserve.ops.frozen import Frozen
-from clserve.ops.spec import Layout, as_nchw, from_nchw
+from clserve.ops.spec import Layout, as_nchw, from_nchw, from_nhwc
+
+if TYPE_CHECKING:
+    from clserve.images.encoded import EncodedImages
 
 
 class Op(Frozen):
@@ -34,6 +37,8 @@ class Op(Frozen):
         def as_image(array: np.ndarray) -> np.ndarray:
             return as_nchw(array.astype(array.dtype.newbyteorder("=")), layout)
 
+        if self._takes_files:
+            batch = from_nhwc(self._read(as_files(self, batch), defers=False).to_array(), layout)
         arrays = as_batch(self, batch)
         check_batch(self, arrays, layout)
         if isinstance(arrays, dict):
@@ -62,6 +67,15 @@ class Op(Frozen):
     @property
     def _takes_dict(self) -> bool:
         return False
+
+    @property
+    def _takes_files(self) -> bool:
+        """Whether its batch is a list of encoded images."""
+        return False
+
+    def _read(self, files: Sequence[bytes], defers: bool) -> "EncodedImages":
+        """Decodes them, or if it `defers`, only those that no device can."""
+        raise NotImplementedError
 
     @property
     def _takes_doubles(self) -> bool:

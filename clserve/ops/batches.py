@@ -1,5 +1,6 @@
 """Batches as users pass them, and whether they fit an op."""
 
+import os
 from collections.abc import Mapping
 from itertools import product
 from typing import Any, Protocol, TypeVar, get_args
@@ -63,10 +64,29 @@ def as_batch(op: _Op, batch: object) -> Batch:
     return {name: _numbers(batch[name] if isinstance(batch, Mapping) else batch, fewest_axes=0) for name in names}
 
 
+def as_files(op: _Op, batch: object) -> list[bytes]:
+    """For an op that takes encoded images."""
+    expected = f"{op.label} takes a list of encoded images, as bytes"
+    if isinstance(batch, bytes | bytearray | memoryview):
+        raise InputError(f"{expected}, but the batch is a single one. Pass [image]")
+    # NumPy's own strings of bytes lose their trailing zeros.
+    if not isinstance(batch, list | tuple) and not (
+        isinstance(batch, np.ndarray) and batch.dtype == "O" and batch.ndim
+    ):
+        raise InputError(f"{expected}, got {type(batch).__name__}")
+    for position, file in enumerate(batch):
+        if not isinstance(file, bytes | bytearray | memoryview):
+            advice = ". Read the file first" * isinstance(file, str | os.PathLike)
+            raise InputError(f"{expected}, but has a {type(file).__name__} at position {position}{advice}")
+    return list(map(bytes, batch))
+
+
 def _numbers(given: object, fewest_axes: int) -> np.ndarray:
     """As a NumPy array, which may share the caller's memory and have any strides."""
     if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
         raise InputError("expected a plain array, got one with masked elements. Pass batch.filled(value)")
+    if isinstance(given, list | tuple) and given and isinstance(given[0], bytes):
+        raise InputError("expected an array of numbers, got a list of bytes. For images, start with ops.DecodeImage")
     try:
         array = to_numpy(given)
     except ValueError as error:

@@ -1,6 +1,7 @@
 """The types of ops' arguments. Each accepts the forms that users write, and stores one canonical form."""
 
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -80,6 +81,16 @@ def _padding(value: object) -> object:
     return (int(top), int(bottom)), (int(left), int(right))
 
 
+def _image_size(value: object) -> int | tuple[int, int]:
+    sides: Any = (
+        re.split(r"\s*[xX\N{MULTIPLICATION SIGN},]\s*", value.strip()) if isinstance(value, str) else plain(value)
+    )
+    sides = list(sides) if isinstance(sides, list | tuple) else [sides]
+    if not (1 <= len(sides) <= 2 and all(str(side).isdecimal() and int(side) > 0 for side in sides)):
+        raise ValueError(f"expected a number of pixels, or HEIGHTxWIDTH such as 480x640, got {value!r:.80}")
+    return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
+
+
 def _listed(value: object) -> object:
     value = plain(value)
     return value if isinstance(value, list | tuple) else (value,)
@@ -96,4 +107,5 @@ _Count = Annotated[int, Field(strict=True, ge=0, le=MAX_WINDOW), BeforeValidator
 StepPair = Annotated[tuple[_Step, _Step], BeforeValidator(_pair)]
 CountPair = Annotated[tuple[_Count, _Count], BeforeValidator(_pair)]
 Padding = Annotated[tuple[Pair, Pair] | Literal["same"], PlainValidator(_padding)]
+ImageSize = Annotated[int | Pair, BeforeValidator(_image_size)]
 RealArray = Annotated[np.ndarray, PlainValidator(real_array)]

@@ -1,11 +1,12 @@
 """What the other packages may ask of an op. These are functions so that they are not part of an op's public API."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from clserve.ops.base import Op
-from clserve.ops.batches import Batch, Given, Specs
+from clserve.ops.batches import Batch, Given, Specs, as_files
 from clserve.ops.conv_bn import ConvBN
 from clserve.ops.convolution import Convolution
 from clserve.ops.fields import Pair
@@ -13,6 +14,9 @@ from clserve.ops.pad import Pad
 from clserve.ops.pooling import Pooling, Reduction, WindowPooling
 from clserve.ops.quantization import Quantization
 from clserve.ops.window import Axes
+
+if TYPE_CHECKING:
+    from clserve.images.encoded import EncodedImages
 
 
 def infer(op: Op, given: Given) -> Specs:
@@ -37,6 +41,16 @@ def named_inputs(op: Op) -> Mapping[str, bool]:
 
 def takes_dict(op: Op) -> bool:
     return op._takes_dict
+
+
+def takes_files(op: Op) -> bool:
+    """Whether its batch is a list of encoded images."""
+    return op._takes_files
+
+
+def read_files(op: Op, batch: object, defers: bool) -> "EncodedImages":
+    """Decodes such a batch, or if it `defers`, only the images that no device can."""
+    return op._read(as_files(op, batch), defers)
 
 
 def returns_dict(op: Op) -> bool:

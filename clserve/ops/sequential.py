@@ -1,7 +1,7 @@
 """Layers joined end to end."""
 
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, InstanceOf, PrivateAttr, SerializeAsAny, field_validator, model_validator
 
@@ -10,6 +10,9 @@ from clserve.ops.base import Op
 from clserve.ops.batches import Batch, Specs
 from clserve.ops.limits import MAX_LAYERS, MAX_NESTING, MAX_RANK
 from clserve.ops.pad import Pad
+
+if TYPE_CHECKING:
+    from clserve.images.encoded import EncodedImages
 
 
 class Sequential(Op):
@@ -45,6 +48,8 @@ class Sequential(Op):
         for index, layer in enumerate(self.layers[1:], 1):
             if layer._takes_dict:
                 raise ValueError(f"layer {index} ({layer.label}) has several inputs, so it must come first")
+            if layer._takes_files:
+                raise ValueError(f"layer {index} ({layer.label}) takes encoded images, so it must come first")
         return self
 
     def _leaves(self) -> Iterator[Op]:
@@ -66,6 +71,13 @@ class Sequential(Op):
     @property
     def _takes_dict(self) -> bool:
         return self.layers[0]._takes_dict
+
+    @property
+    def _takes_files(self) -> bool:
+        return self.layers[0]._takes_files
+
+    def _read(self, files: Sequence[bytes], defers: bool) -> "EncodedImages":
+        return self.layers[0]._read(files, defers)
 
     @property
     def _takes_doubles(self) -> bool:

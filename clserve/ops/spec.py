@@ -60,6 +60,10 @@ def from_nchw(array: np.ndarray, layout: Layout) -> np.ndarray:
     return array.transpose(0, 2, 3, 1) if layout == "NHWC" and array.ndim == 4 else array
 
 
+def from_nhwc(images: np.ndarray, layout: Layout) -> np.ndarray:
+    return from_nchw(as_nchw(images, "NHWC"), layout)
+
+
 def image_shape(x: Spec, channels: int | None = None) -> tuple[int, int, int, int]:
     """The four sizes of a batch of images, which must have `channels` channels if that is given."""
     if len(x.shape) != 4:

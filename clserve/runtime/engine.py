@@ -16,13 +16,16 @@ from clserve.compiler.launch_list import LaunchList
 from clserve.errors import DeviceError
 from clserve.graph.target import Precision, Target, check_precision
 from clserve.graph.tiling.tiled import Tile, Tiled
+from clserve.images.encoded import EncodedImages
 from clserve.ops import Op
 from clserve.ops.base import require_op
 from clserve.ops.batches import Batch, as_batch, check_batch, check_layout, each
-from clserve.ops.interface import named_inputs
-from clserve.ops.spec import Layout, Spec, as_nchw, from_nchw
+from clserve.ops.interface import named_inputs, read_files, takes_files
+from clserve.ops.spec import Layout, Spec, as_nchw, from_nchw, from_nhwc
 from clserve.runtime.build.programs import BuildError, Programs, ProgramSource
 from clserve.runtime.compute_queue import QueuedCalls
+from clserve.runtime.decoding.decoder import DecodeReport, median_profile
+from clserve.runtime.decoding.decoders import Decoders
 from clserve.runtime.device.capacity import check_host_memory
 from clserve.runtime.device.discovery import opencl_device
 from clserve.runtime.device.first_use_check import fault_of
@@ -37,7 +40,7 @@ from clserve.runtime.planner import Planner, Rows, SlicedPlan
 from clserve.runtime.profile import Profile
 from clserve.runtime.tuning_store import read_tuned
 
-_STREAMS = 3  # one call each in upload, compute and download
+_STREAMS = 4  # one call each in upload, decoding, compute and download
 _PROFILED_RUNS = 6  # the first is a warm-up
 
 
@@ -50,12 +53,14 @@ class PreparedCall(NamedTuple):
     compile_seconds: float
     programs: Counter[ProgramSource]
     tiles: tuple[tuple[Tile, "PreparedCall"], ...] = ()  # for a `Tiled` op, which has no plan of its own
+    images: EncodedImages | None = None  # what the one input is decoded from, which then only has its shape
 
 
 class ExecutionResult(NamedTuple):
     result: Batch
-    seconds: dict[str, float]  # compile, upload, compute and download
+    seconds: dict[str, float]  # compile, upload, compute and download, and for encoded images decode
     programs: dict[str, int]  # by where they came from
+    device_seconds: float  # in kernels
 
 
 class Engine:
@@ -70,7 +75,8 @@ class Engine:
             self._queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
             self._memory = DeviceMemory(context)
         target = replace(target_of(handle, precision), tuned=read_tuned(handle))
-        self._planner = Planner(target, Programs(context), self._memory)
+        self._planner = Planner(target, programs := Programs(context), self._memory)
+        self._decoders = Decoders(programs, self._memory)
         self._scratch = BufferPool(self._memory)
         self._host_arrays = HostArrays()
         self._planning = threading.Lock()
@@ -93,11 +99,31 @@ class Engine:
     def target(self, target: Target) -> None:
         self._planner.target = target
 
+    def accept(self, op: Op, batch: object) -> Batch | EncodedImages:
+        """The batch as `prepare` takes it. The host decodes here the images that this device will not."""
+        if isinstance(batch, EncodedImages):
+            return batch
+        return read_files(op, batch, defers=not self.target.is_cpu) if takes_files(op) else as_batch(op, batch)
+
     def prepare(self, op: Op, batch: object, layout: Layout = "NCHW") -> PreparedCall:
         refuse_forked_child()
-        op = require_op(op)
-        arrays = as_batch(op, batch)
+        accepted = self.accept(op := require_op(op), batch)
         check_layout(layout)
+        if not isinstance(accepted, EncodedImages):
+            return self._prepare_arrays(op, accepted, layout)
+        blank = from_nhwc(np.broadcast_to(np.zeros((), accepted.dtype), accepted.shape), layout)
+        call, start = self._prepare_arrays(op, as_batch(op, blank), layout), time.perf_counter()
+        if self._decoders.is_usable is None and self._may_decode(accepted):
+            with self._planning, self._translated_errors(), self._stream() as stream:
+                if self._decoders.is_usable is None:
+                    self._decoders.check(self.target, stream, call.programs)
+            call = call._replace(compile_seconds=call.compile_seconds + time.perf_counter() - start)
+        return call._replace(images=accepted)
+
+    def _may_decode(self, images: EncodedImages) -> bool:
+        return len(images.records) > 0 and (images.is_forced or not self.target.is_cpu)
+
+    def _prepare_arrays(self, op: Op, arrays: Batch, layout: Layout) -> PreparedCall:
         if isinstance(op, Tiled):
             return self._prepare_tiles(op, each(arrays)[0], layout)
         sliced_plan = self._planner.cached(op, arrays, layout)  # a warm call does not wait for another's compiling
@@ -136,6 +162,10 @@ class Engine:
         """`on_start` is called each time that the batch, or a slice or tile of it, gets the device to itself."""
         specs = call.sliced_plan.results
         seconds = {"compile": call.compile_seconds, "upload": 0.0, "compute": 0.0, "download": 0.0}
+        images, decoding = call.images, 0.0
+        if images is not None:
+            start, call = time.perf_counter(), self._with_host_decoding(call)
+            seconds["decode"] = images.host_seconds + time.perf_counter() - start
         with self._translated_errors():
             results = [self._host_arrays.empty(y.stored_shape(call.layout), y.dtype) for y in each(specs)]
             for rows, plan in call.sliced_plan.slices:
@@ -143,8 +173,12 @@ class Engine:
                     reports = plan.reports()
                     parts = [result[rows] for result in results] + reports
                     start = time.perf_counter()
-                    buffers = stream.upload(_contiguous_inputs(call, rows), parts)
-                    seconds["upload"] += time.perf_counter() - start
+                    buffers, report = self._upload(stream, call, rows, parts)
+                    elapsed = time.perf_counter() - start
+                    seconds["upload"] += report.upload_seconds if report else elapsed
+                    if report:
+                        seconds["decode"] += elapsed - report.upload_seconds
+                        decoding += sum(report.kernel_seconds.values())
                     seconds["compute"] += _elapsed(self._compute(plan, stream, buffers, on_start)[0])
                     start = time.perf_counter()
                     stream.download(buffers[-len(parts) :], parts)
@@ -155,9 +189,27 @@ class Engine:
                 outcome = self.execute(part._replace(inputs=[pixels], compile_seconds=0), on_start)
                 for y, whole in zip(each(outcome.result), results, strict=True):
                     tile.write(as_nchw(y, call.layout), as_nchw(whole, call.layout))
-                seconds = {stage: total + outcome.seconds[stage] for stage, total in seconds.items()}
+                seconds = {stage: total + outcome.seconds.get(stage, 0) for stage, total in seconds.items()}
         result = dict(zip(specs, results, strict=True)) if isinstance(specs, dict) else results[0]
-        return ExecutionResult(result, seconds, {source: call.programs[source] for source in get_args(ProgramSource)})
+        programs = {source: call.programs[source] for source in get_args(ProgramSource)}
+        return ExecutionResult(result, seconds, programs, seconds["compute"] + decoding)
+
+    def _with_host_decoding(self, call: PreparedCall) -> PreparedCall:
+        """The call itself, unless it has images that this device is not to decode."""
+        images = call.images
+        if images is None or (self._decoders.is_usable and self._may_decode(images) and call.sliced_plan.slices):
+            return call
+        return call._replace(inputs=[from_nhwc(images.to_array(), call.layout)], images=None)
+
+    def _upload(
+        self, stream: TransferStream, call: PreparedCall, rows: Rows, results: list[np.ndarray]
+    ) -> tuple[list[cl.Buffer], DecodeReport | None]:
+        """Returns a buffer that holds each input, then one for each result."""
+        if call.images is None:
+            return stream.upload(_contiguous_inputs(call, rows), results), None
+        pixels, numbers = np.empty_like(call.inputs[0][rows], order="C"), range(len(call.images))
+        buffers, own = stream.upload([], [pixels, *results]), numbers[rows] if isinstance(rows, slice) else numbers
+        return buffers, self._decoders.decode(stream, call.images, own, call.layout, buffers[0])
 
     def time_resident(self, call: PreparedCall, runs: int) -> list[float]:
         """The device's seconds for each of `runs` back-to-back replays, with the data already on it."""
@@ -165,8 +217,11 @@ class Engine:
         return [_elapsed(events) for events in self._replay(call, rows, plan, runs)]
 
     def profile(self, call: PreparedCall) -> Profile:
-        launches = []
+        launches, call = [], self._with_host_decoding(call)
         for rows, plan in call.sliced_plan.slices:
+            if call.images is not None:
+                with self._translated_errors(), self._stream() as stream:
+                    launches += median_profile(self._upload(stream, call, rows, [])[1] for _ in range(_PROFILED_RUNS))
             times = [
                 [_elapsed([event]) for event in events] for events in self._replay(call, rows, plan, _PROFILED_RUNS)
             ]
@@ -176,7 +231,7 @@ class Engine:
     def _replay(self, call: PreparedCall, rows: Rows, plan: Plan, runs: int) -> list[list[cl.Event]]:
         results = [np.empty(y.shape, y.dtype)[rows] for y in each(call.sliced_plan.results)] + plan.reports()
         with self._translated_errors(), self._stream() as stream:
-            return self._compute(plan, stream, stream.upload(_contiguous_inputs(call, rows), results), runs=runs)
+            return self._compute(plan, stream, self._upload(stream, call, rows, results)[0], runs=runs)
 
     def time_copy(self, nbytes: int, runs: int) -> list[float]:
         """The device's seconds for each of `runs` copies within its memory: the baseline for pad and pooling."""

@@ -82,6 +82,8 @@ _FIELDS: dict[str, Schema] = {
     **dict.fromkeys(("MaxPool.stride", "AvgPool.stride", "L2Pool.stride"), _any_of(_ref("steps"), _NULL)),
     **dict.fromkeys(("scale", "slope"), _NUMBER),
     **dict.fromkeys(("min", "max"), _ref("real")),
+    **dict.fromkeys(("resize", "crop"), _one_or_pair({"type": "integer", "minimum": 1})),
+    "interpolation": {"enum": get_args(ops.DecodeImage.model_fields["interpolation"].annotation)},
     "name": {**_STRING, "minLength": 1},
     "layers": _list(_ref("layer"), 1, MAX_LAYERS),
     "padding": _ref("padding"),

@@ -16,7 +16,7 @@ from clserve.ops.batches import check_layout
 from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device
 from clserve.workers.settings import CallOptions, Seconds, Settings, check_batches, check_on_error, validate
-from clserve.workers.transport.messages import Compiling, Worker
+from clserve.workers.transport.messages import Usage, Worker
 
 __all__ = ["Pool"]
 
@@ -201,8 +201,9 @@ def settings_of(pool: Pool) -> Settings:
     return pool._service.settings
 
 
-def compiling_of(pool: Pool) -> Compiling:
-    return pool._service.compiling
+def activity_of(pool: Pool) -> tuple[bool, Usage]:
+    """Whether a worker is waiting for the compiler now, and how they have all spent their time."""
+    return pool._service.activity
 
 
 def _in_order(pairs: _Pairs, *, raise_errors: bool) -> list[Any]:

@@ -27,7 +27,7 @@ from clserve.workers.submit.backpressure import AdmissionLimiter, ReadAheadWindo
 from clserve.workers.submit.pending import PendingBatch
 from clserve.workers.submit.submitter import Submitter
 from clserve.workers.supervisor import Supervisor
-from clserve.workers.transport.messages import Compiling, Worker
+from clserve.workers.transport.messages import Usage, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -78,8 +78,8 @@ class Service:
         return list(self._supervisor.actors.workers)
 
     @property
-    def compiling(self) -> Compiling:
-        return self._supervisor.actors.compiling
+    def activity(self) -> tuple[bool, Usage]:
+        return self._supervisor.actors.is_compiling, self._supervisor.actors.usage
 
     def check_usable(self) -> None:
         self._submitter.check_open()

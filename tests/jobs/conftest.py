@@ -3,7 +3,7 @@ from typer.testing import CliRunner
 
 from clserve import JobSpec, Pool, Session, run_job
 from clserve.cli.main import app
-from clserve.workers.transport.messages import Compiling
+from clserve.workers.transport.messages import Usage
 
 
 @pytest.fixture(scope="session")
@@ -28,7 +28,7 @@ def in_process(job_session, monkeypatch):
     monkeypatch.setattr("clserve.jobs.execution.scheduler.TaskScheduler", InProcessScheduler)
     monkeypatch.setattr("clserve.jobs.run.Pool", lambda **_: InProcessPool(job_session))
     monkeypatch.setattr("clserve.jobs.execution.pipeline.submit_for_ref", InProcessPool.submit_for_ref)
-    monkeypatch.setattr("clserve.jobs.execution.pipeline.compiling_of", lambda _: Compiling())
+    monkeypatch.setattr("clserve.jobs.execution.pipeline.activity_of", lambda _: (False, Usage()))
 
 
 @pytest.fixture

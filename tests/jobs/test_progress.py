@@ -4,6 +4,7 @@ import pytest
 
 from clserve.jobs.progress import Counts, show_progress
 from clserve.jobs.summary import JobStats
+from clserve.workers.transport.messages import Usage
 
 
 @pytest.fixture
@@ -37,10 +38,28 @@ def test_lines_say_when_it_compiles_and_the_rate_leaves_that_out(clock, capsys):
 
 
 def test_the_summary_leaves_out_compiling(clock):
-    stats = JobStats(100, 0, written=100, compile_seconds=30)
+    stats = JobStats(100, 0, written=100, workers=Usage(compiling=30))
     stats.task_seconds.update(decoding=5)
     for seconds, device_bound in [(0, False), (31, True), (9, False)]:
         clock.now += seconds
         stats.record_wait(device_bound)
     summary = stats.summary(0, 50)
     assert (summary.inputs_per_second, summary.limited_by) == (10, "decoding")
+
+
+@pytest.mark.parametrize(
+    ("usage", "stage"),
+    [
+        (Usage(device=9, computing=8, decoding=9), "device"),
+        (Usage(device=9, computing=2, decoding=20), "decoding"),
+        (Usage(device=2, computing=2, decoding=8, transferring=1), "decoding"),
+        (Usage(device=2, computing=2, transferring=7), "transfers"),
+        (Usage(device=2, computing=2), "transfers"),
+    ],
+)
+def test_batches_that_wait_are_blamed_on_the_device_only_if_it_is_busy(clock, usage, stage):
+    stats = JobStats(100, 0, written=100, workers=usage)
+    for seconds in (0, 10):
+        clock.now += seconds
+        stats.record_wait(has_backlog=True)
+    assert stats.summary(0, 10).limited_by == stage

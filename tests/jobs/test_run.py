@@ -51,7 +51,7 @@ def test_a_folder_as_users_bring_it(run, tmp_path, out):
 
 
 def test_more_shapes_and_bytes_than_one_read_takes(run, tmp_path, out, monkeypatch):
-    monkeypatch.setattr("clserve.jobs.planning.plan._READ_BYTES", 1)
+    monkeypatch.setattr("clserve.jobs.planning.reading.READ_BYTES", 1)
     images = {f"{n:02}.png": pixels(n, 2 if n < 40 else 90, 2 + n) for n in range(45)}
     run(COPY, write(tmp_path / "in", images))
     assert_results(results(out), chw(images))

@@ -94,6 +94,7 @@ class GuardedSession:
     def run(self, op, x, layout="NCHW"):
         self._stream._buffers.clear()
         self.engine._scratch.clear()
+        self.engine._decoders._by_stream.clear()
         result = self.session.run(op, x, layout)
         while self._guarded:
             allocation = self._guarded.pop()

@@ -11,6 +11,7 @@ import ray
 from clserve import BatchError, DeviceError, Error, InputError, Pool, load, ops
 from clserve.workers.pool import _with_progress_bar
 from tests.support.holding import held_batch
+from tests.support.jpegs import sound_files
 from tests.support.scraping import Scrape
 from tests.support.text import parse
 from tests.support.workload import CONV, WEIGHT, assert_right, batch, batches, wait_until
@@ -208,3 +209,12 @@ def test_a_shape_that_is_an_input_may_change_between_batches(pool):
 def test_an_ops_name_stays_text_in_the_progress_bar(capsys):
     list(_with_progress_bar((pair for pair in [(0, None)]), "[/red]\x1b[2J", [None]))
     assert "[/red]?[2J" in capsys.readouterr().err
+
+
+def test_workers_decode_images(pool):
+    op, files = ops.DecodeImage(crop=8, name="decoded"), sound_files()
+    good, bad, wrong, by_ref = pool.map(op, [files, [files[0], b"?"], ["a.jpg"], ray.put(files)], on_error="return")
+    np.testing.assert_array_equal([good, by_ref], [op.reference(files)] * 2)
+    assert all(isinstance(error, InputError) for error in (bad, wrong))
+    assert "the image at position 1 is unreadable" in str(bad)
+    assert Scrape(pool.metrics_url).total("clserve_batch_seconds_count", op="decoded", phase="decode") == 2

@@ -31,6 +31,6 @@ class JobBackpressure:
         return self.in_flight["read"] + self.in_flight["compute"] < limit and not self.is_store_full
 
     @property
-    def is_device_bound(self) -> bool:
+    def has_backlog(self) -> bool:
         """Whether batches are waiting for a worker, or nothing but the workers is running."""
         return self.in_flight["compute"] > self.pool_capacity or 0 < self.in_flight["compute"] == self.in_flight.total()

@@ -39,6 +39,6 @@ class EventLoop:
             event = self._events.get(timeout=_TICK_SECONDS)
         except queue.Empty:
             event = None
-        self._stats.record_wait(self.backpressure.is_device_bound)
+        self._stats.record_wait(self.backpressure.has_backlog)
         if event:
             event()

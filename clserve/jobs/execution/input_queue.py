@@ -30,9 +30,8 @@ class Chunk(NamedTuple):
 
 
 class InputQueue:
-    def __init__(self, *inputs: np.ndarray, batch_size: int) -> None:
+    def __init__(self, *inputs: np.ndarray) -> None:
         self._chunks = deque(Chunk(indices) for indices in inputs if len(indices))
-        self._batch_size = batch_size
 
     def __bool__(self) -> bool:
         return bool(self._chunks)
@@ -40,10 +39,10 @@ class InputQueue:
     def peek(self) -> Chunk:
         return self._chunks[0]
 
-    def take(self) -> Chunk:
+    def take(self, batch_size: int) -> Chunk:
         """At most one batch of inputs."""
         chunk = self._chunks.popleft()
-        size = 1 if chunk.isolated else self._batch_size
+        size = 1 if chunk.isolated else batch_size
         self.put_back(chunk.select(slice(size, None)))
         return chunk.select(slice(size))
 

@@ -27,7 +27,7 @@ from clserve.jobs.output.parts import LEDGER
 from clserve.jobs.sources.source import Prefetched
 from clserve.jobs.storage.outages import Backoff, Outage, is_transient
 from clserve.jobs.transforms.batching import DecodedBatch, ReadReport, ReadRequest
-from clserve.workers.pool import Pool, compiling_of, submit_for_ref
+from clserve.workers.pool import Pool, activity_of, submit_for_ref
 from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT
 
 if TYPE_CHECKING:
@@ -59,11 +59,11 @@ class Pipeline:
         self._read_backoff = Backoff("read the input")
         self._cores = os.cpu_count() or 1
         self._next_save = 0.0
-        self._on_gpu = job.plan.spec.device != "cpu" and scheduler.has_gpus  # a guess, until there are workers
+        self._choose_batches(job.plan.spec.device != "cpu" and scheduler.has_gpus)  # a guess, until there are workers
 
     def run(self, pool: Pool, show_progress: Callable[[], None]) -> None:
-        self._pool, stats, compiled_before = pool, self._job.stats, compiling_of(pool).seconds
-        self._on_gpu = any(each.device.kind == "gpu" for each in pool.workers)
+        self._pool, stats, (_, before) = pool, self._job.stats, activity_of(pool)
+        self._choose_batches(on_gpu=any(each.device.kind == "gpu" for each in pool.workers))
         try:
             while self._has_unread or self._in_flight.total() or self._writes.has_unwritten:
                 self._scheduler.refresh()
@@ -71,8 +71,8 @@ class Pipeline:
                 self._writes.start(flush=self._expects_no_results)
                 self.start_reads()
                 self._loop.handle_next_event()
-                stats.is_compiling, seconds = compiling_of(pool)
-                stats.compile_seconds = seconds - compiled_before
+                stats.is_compiling, usage = activity_of(pool)
+                stats.workers = usage.plus(before, -1)
                 self._job.failures.check(stats.succeeded)
                 self._save_failures_if_due()
                 show_progress()
@@ -88,6 +88,11 @@ class Pipeline:
             future.cancel()
         self._prefetcher.shutdown()
         self._writes.close()
+
+    def _choose_batches(self, on_gpu: bool) -> None:
+        stats, self._on_gpu = self._job.stats, on_gpu
+        inputs_per_task = (stats.total - stats.already_done) // sum(self._scheduler.slots.values())
+        self.reading = self._job.plan.reading_for(on_gpu, inputs_per_task)
 
     @property
     def _has_unread(self) -> bool:
@@ -130,21 +135,21 @@ class Pipeline:
             elif self._needs_prefetch(inputs.peek()):
                 if self._in_flight["prefetch"] or len(self._prefetched) >= _PREFETCHES_AHEAD:
                     return
-                self._prefetch(inputs.take())
+                self._prefetch(inputs.take(self.reading.batch_size))
             elif node:
-                self._read(node, inputs.take())
+                self._read(node, inputs.take(self.reading.batch_size))
             else:
                 return
 
     def _needs_prefetch(self, chunk: Chunk) -> bool:
         slots = self._scheduler.slots
-        inputs_at_once = min(sum(slots.values()), len(slots) * self._cores) * self._job.plan.batch_size
+        inputs_at_once = min(sum(slots.values()), len(slots) * self._cores) * self.reading.batch_size
         return not chunk.prefetched and self._job.source.is_sequential(int(chunk.inputs[0]), inputs_at_once)
 
     def _prefetch(self, chunk: Chunk) -> None:
-        prefetch, plan = self._job.source.prefetch, self._job.plan
+        prefetch, reading = self._job.source.prefetch, self.reading
         future = self._prefetcher.submit(
-            prefetch, chunk.inputs, plan.read_bytes, plan.reader.probes, self._loop.stopping
+            prefetch, chunk.inputs, reading.read_bytes, reading.reader.probes, self._loop.stopping
         )
         self._loop.track("prefetch", future, partial(self._on_prefetched, chunk))
 
@@ -160,15 +165,15 @@ class Pipeline:
         self._prefetched.append(chunk.select(slice(count))._replace(prefetched=future.result()))
 
     def _read(self, node: str, chunk: Chunk) -> None:
-        plan, source = self._job.plan, self._job.source
+        plan, source, reader = self._job.plan, self._job.source, self.reading.reader
         task = (chunk.prefetched or source).read_task(chunk.inputs)
         ids = source.ids_of(chunk.inputs).to_pylist() if plan.reads_with_hook else None
-        request = ReadRequest(task, plan.reader.batcher.max_batches(len(chunk.inputs)), ids, self._on_gpu)
-        step = 1 + plan.reader.has_metadata
-        future, refs = self._scheduler.submit_read(node, plan.reader, request, request.max_batches * step)
+        request = ReadRequest(task, reader.batcher.max_batches(len(chunk.inputs)), ids, self._on_gpu)
+        step = 1 + reader.has_metadata
+        future, refs = self._scheduler.submit_read(node, reader, request, request.max_batches * step)
         batches = [refs[start : start + step] for start in range(0, len(refs), step)]
         self._loop.track(
-            "read", future, partial(self._on_read, chunk, batches), plan.batch_bytes + chunk.prefetched_bytes
+            "read", future, partial(self._on_read, chunk, batches), self.reading.batch_bytes + chunk.prefetched_bytes
         )
 
     def _on_read(self, chunk: Chunk, batches: list[list[Any]], future: Future[ReadReport]) -> None:
@@ -210,7 +215,7 @@ class Pipeline:
         self._computing.add(future)
         computed = ComputedBatch(chunk._replace(prefetched=None), ledger, None, metadata)
         to_write = adapted.result_bytes + info.metadata_bytes
-        nbytes = adapted.input_bytes + to_write + chunk.prefetched_bytes
+        nbytes = info.batch_bytes + to_write + chunk.prefetched_bytes
         self._loop.track("compute", future, partial(self._on_computed, chunk, computed, to_write), nbytes)
 
     def _on_computed(self, chunk: Chunk, batch: ComputedBatch, nbytes: int, future: Future[Any]) -> None:

@@ -3,7 +3,10 @@
 import logging
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from clserve.errors import ClusterError, DeviceError, Error, InputError, TooLargeError
+from clserve.images.encoded import UnreadableImages
 from clserve.jobs.execution.input_queue import Chunk, InputQueue
 from clserve.jobs.execution.write_buffer import PendingPart
 from clserve.jobs.output.failures import FailureLog
@@ -32,7 +35,12 @@ class JobRetryPolicy:
 
     def on_compute_failed(self, chunk: Chunk, error: BaseException) -> None:
         half = len(chunk.inputs) // 2
-        if not isinstance(error, InputError | TooLargeError):
+        if isinstance(error, UnreadableImages):
+            positions = [position for position in error.reasons if position < len(chunk.inputs)]  # not the padding
+            for position in positions:
+                self.failures.add(chunk.inputs[[position]], error.reasons[position])
+            self.queue.put_back(chunk._replace(inputs=np.delete(chunk.inputs, positions)))
+        elif not isinstance(error, InputError | TooLargeError):
             # A device that has yet to run a batch is probably broken. But a lone input may just exhaust its memory.
             has_worked = self.stats.computed if half else self.stats.succeeded
             if isinstance(error, DeviceError) and chunk.retries and not has_worked:

@@ -2,10 +2,10 @@
 
 from clserve.errors import InputError
 from clserve.graph.model import Model
+from clserve.images.geometry import Geometry
 from clserve.jobs.planning.preprocessing import Preprocessing
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.detection import Detector, Detr, Yolo
-from clserve.jobs.transforms.geometry import Geometry
 from clserve.jobs.wording import counted
 from clserve.ops import Op
 from clserve.ops.interface import layers_of

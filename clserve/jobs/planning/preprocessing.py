@@ -4,14 +4,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from clserve.errors import InputError
+from clserve.images.decoder import MODES, ImageDecoder
+from clserve.images.geometry import Geometry
+from clserve.images.jpeg import read_header
 from clserve.jobs.planning.sampling import SampledInput, first_usable, sample_input
 from clserve.jobs.planning.text import check_length, load_tokenizer
 from clserve.jobs.sources.source import Source
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.adapter import InputAdapter
 from clserve.jobs.transforms.batching import RowSchema, schema_of
-from clserve.jobs.transforms.decoding import MODES, ArrayDecoder, ImageDecoder
-from clserve.jobs.transforms.geometry import Geometry
+from clserve.jobs.transforms.decoding import ArrayDecoder
 from clserve.jobs.transforms.hooks.hook import Hook, HookThenDecoder, hook_fields, kind_of
 from clserve.jobs.transforms.interface import Preprocessor
 from clserve.jobs.transforms.text import TextBatcher, read_text
@@ -30,6 +32,7 @@ class Preprocessing(NamedTuple):
     one_shape: bool
     has_sizes: bool  # whether `function` sets each row's width and height
     text: TextBatcher | None
+    jpeg_bytes: int  # of the sample, if it is one that a device can decode
     settings: dict[str, Any]
 
 
@@ -51,7 +54,7 @@ def load_preprocess(spec: JobSpec, op: Op, source: Source) -> tuple[Hook | None,
 def plan_preprocessing(
     spec: JobSpec, op: Op, source: Source, hook: Hook | None, kind: str, wants_sizes: bool
 ) -> Preprocessing:
-    inputs, text = tuple(named_inputs(op)), None
+    inputs, text, jpeg_bytes = tuple(named_inputs(op)), None, 0
     settings: dict[str, Any] = {"preprocess": hook.digest} if hook else {}
     _check_fields(spec, kind)
     adapter = InputAdapter(spec, op, kind == "images")
@@ -63,7 +66,14 @@ def plan_preprocessing(
 
     if kind == "images":
         images = ImageDecoder(Geometry.of_job(spec), spec.interpolation, spec.max_pixels)
-        sample = sample_input(spec, source, lambda row: _in_any_mode(after_hook(images)(row)), adapter)
+
+        def schemas(row: dict[str, Any]) -> list[RowSchema]:
+            nonlocal jpeg_bytes
+            pixels = after_hook(images)(row)
+            jpeg_bytes = 0 if hook or not read_header(row["data"]) else len(row["data"])
+            return _in_any_mode(pixels)
+
+        sample = sample_input(spec, source, schemas, adapter)
         function, one_shape = after_hook(images._replace(channels=sample.schema[0][1][-1])), images.one_shape
     elif kind == "arrays":
         one_shape = source.one_shape and not hook
@@ -77,7 +87,7 @@ def plan_preprocessing(
         longest, settings = text.schema(text.max_length), settings | described
         sample = sample_input(spec, source, lambda _: [longest], adapter)._replace(input=index)
         text = replace(text, max_rows=sample.fixed_rows or spec.batch_size)
-    return Preprocessing(kind, function, sample, one_shape, kind == "images" or measures, text, settings)
+    return Preprocessing(kind, function, sample, one_shape, kind == "images" or measures, text, jpeg_bytes, settings)
 
 
 def _check_fields(spec: JobSpec, kind: str) -> None:

@@ -46,7 +46,7 @@ def open_files(listing: FileListing, *_: object) -> FileSource:
         ids=texts(map(id_of_name, names)),
         stat_hashes=np.fromiter((listing.stat_hashes[name] for name in names), np.uint64, len(names)),
         folder=listing.folder,
-        raw_names={id_of_name(name): name for name in names if id_of_name(name) != name},
+        raw_names={id_of_name(name): name for name in names if not name.isascii() and id_of_name(name) != name},
     )
 
 

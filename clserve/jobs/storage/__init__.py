@@ -3,9 +3,9 @@
 import os
 import re
 
-from clserve.errors import InputError
+from clserve.errors import InputError, reason
 from clserve.jobs.storage.local import LocalPath
-from clserve.jobs.storage.path import StoragePath, reason
+from clserve.jobs.storage.path import StoragePath
 
 __all__ = ["MANIFEST", "LocalPath", "StoragePath", "is_uri", "locate", "reason"]
 

@@ -10,8 +10,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from clserve.errors import Error
-from clserve.jobs.storage.path import reason
+from clserve.errors import Error, reason
 
 logger = logging.getLogger(__name__)
 

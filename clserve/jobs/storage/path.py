@@ -89,9 +89,3 @@ def hash_stat(*facts: int | str) -> int:
 def is_hidden(name: str) -> bool:
     """Whether an operating system or a tool left it there, rather than the user."""
     return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "lost+found")
-
-
-def reason(error: BaseException) -> str:
-    """One line on what went wrong."""
-    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    return " ".join(text.split()) or type(error).__name__

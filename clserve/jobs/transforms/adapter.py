@@ -10,14 +10,14 @@ from clserve.errors import InputError
 from clserve.graph.model import Model, model_inputs, model_outputs, with_row_axis
 from clserve.graph.pixel_mask import WithPixelMask, has_pixel_mask
 from clserve.graph.tiling.fitting import accepted_tile, make_tiled
+from clserve.images.geometry import Geometry
 from clserve.jobs.spec import JobSpec
 from clserve.jobs.transforms.batching import RowSchema
 from clserve.jobs.transforms.decoding import RowShape
-from clserve.jobs.transforms.geometry import Geometry
 from clserve.jobs.transforms.heads import check_pooling, kept_outputs, named_outputs, with_head
 from clserve.ops import Normalize, Op, Pad, Sequential
 from clserve.ops.batches import Given, as_batch, describe
-from clserve.ops.interface import infer, layers_of, named_inputs, takes_dict
+from clserve.ops.interface import infer, layers_of, named_inputs, takes_dict, takes_files
 from clserve.ops.spec import Layout, Spec
 
 _SCHEMAS_KEPT = 1024
@@ -39,6 +39,8 @@ def source_inputs(spec: JobSpec, op: Op) -> list[str]:
 
 class InputAdapter:
     def __init__(self, spec: JobSpec, op: Op, images: bool) -> None:
+        if takes_files(op):
+            raise InputError("a job decodes its images itself. Leave DecodeImage out, and give --resize and --crop")
         self._spec, self.op, self._images = spec, op, images
         self.layout: Layout = "NHWC" if images else spec.input_layout or spec.model_layout
         self.adapt = functools.lru_cache(_SCHEMAS_KEPT)(self._adapt)

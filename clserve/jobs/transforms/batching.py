@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from clserve.images.encoded import DeferringDecoder, EncodedImage
 from clserve.jobs.sources.access import detect_outages
 from clserve.jobs.sources.columns import IMAGE_SIZE
 from clserve.jobs.sources.source import ReadTask, checksum
@@ -59,6 +60,7 @@ class ShapeBatcher(NamedTuple):
     one_shape: bool
     max_bytes: int
     min_rows: int = 1  # smaller batches are padded by repeating their last row
+    images: DeferringDecoder | None = None  # if that is what gives the rows
 
     def max_batches(self, inputs: int) -> int:
         return 1 if self.one_shape else min(inputs, _MAX_SHAPES)
@@ -76,9 +78,12 @@ class ShapeBatcher(NamedTuple):
                 break
         return [StackedRows(np.array(list(group)), self._stack(list(group.values()))) for group in groups.values()]
 
-    def _stack(self, rows: list[Row]) -> Row:
-        padded = [by_name(row) for row in rows + rows[-1:] * (self.min_rows - len(rows))]
-        return from_names({name: np.stack([row[name] for row in padded]) for name in padded[0]})
+    def _stack(self, rows: list[Any]) -> Any:
+        rows = rows + rows[-1:] * (self.min_rows - len(rows))
+        if self.images and any(isinstance(row, EncodedImage) for row in rows):
+            return self.images.stack(rows)
+        named = list(map(by_name, rows))
+        return from_names({name: np.stack([row[name] for row in named]) for name in named[0]})
 
 
 class RowMetadata(NamedTuple):
@@ -101,6 +106,7 @@ class DecodedBatch(NamedTuple):
     rows: int  # with the padding
     positions: np.ndarray  # of its rows, among the task's inputs
     checksums: np.ndarray
+    batch_bytes: int
     metadata_bytes: int
 
 
@@ -160,7 +166,8 @@ class BatchReader:
             metadata = noted.metadata(order, lengths) if self.has_metadata else RowMetadata()
             schema = tuple((name, array.shape[1:], array.dtype) for name, array in by_name(batch).items())
             checksums = np.array([noted.checksums[position] for position in order], np.uint32)
-            report.batches.append(DecodedBatch(schema, row_count(batch), positions, checksums, metadata.nbytes))
+            sizes = sum(array.nbytes for array in by_name(batch).values()), metadata.nbytes
+            report.batches.append(DecodedBatch(schema, row_count(batch), positions, checksums, *sizes))
             objects += [batch, metadata] if self.has_metadata else [batch]
         report.decode_seconds = time.perf_counter() - started - report.read_seconds
         return report, objects

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from clserve.errors import InputError
-from clserve.jobs.transforms.geometry import Geometry, ResizeAndCrop
+from clserve.images.geometry import Geometry, ResizeAndCrop
 from clserve.jobs.transforms.interface import Postprocessor
 
 _HIGHEST_PROBABILITY = 1.01  # with room for a quantised model's rounding

@@ -14,6 +14,11 @@ _CHUNK_BYTES = 8 << 20
 class TransferStream(Protocol):
     """The transfers of one call at a time. All arrays are contiguous."""
 
+    queue: cl.CommandQueue
+
+    def write(self, buffer: cl.Buffer, source: np.ndarray, offset: int = 0) -> None:
+        """Returns once the buffer holds it."""
+
     def upload(self, sources: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> list[cl.Buffer]:
         """Returns a buffer that holds each source, then one for each result."""
 
@@ -28,6 +33,10 @@ class SharedStream:
 
     def __init__(self, memory: DeviceMemory) -> None:
         self._context = memory.context
+        self.queue = cl.CommandQueue(memory.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+    def write(self, buffer: cl.Buffer, source: np.ndarray, offset: int = 0) -> None:
+        cl.enqueue_copy(self.queue, buffer, _bytes(source), dst_offset=offset)
 
     def upload(self, sources: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> list[cl.Buffer]:
         def wrap(array: np.ndarray, access: int) -> cl.Buffer:
@@ -48,25 +57,28 @@ class StagedStream:
     """For a GPU. Data passes through two pinned chunks: the host fills one while the other is on the bus."""
 
     def __init__(self, memory: DeviceMemory) -> None:
-        self._queue = cl.CommandQueue(memory.context)
+        self.queue = cl.CommandQueue(memory.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._buffers = BufferPool(memory)
         self._pinned = cl.Buffer(memory.context, cl.mem_flags.ALLOC_HOST_PTR, 2 * _CHUNK_BYTES)
         access = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
         shape = 2, _CHUNK_BYTES
-        self._chunks: np.ndarray = cl.enqueue_map_buffer(self._queue, self._pinned, access, 0, shape, np.dtype("u1"))[0]
+        self._chunks: np.ndarray = cl.enqueue_map_buffer(self.queue, self._pinned, access, 0, shape, np.dtype("u1"))[0]
 
     def upload(self, sources: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> list[cl.Buffer]:
         buffers = self._buffers.take([array.nbytes for array in (*sources, *results)])
         for buffer, source in zip(buffers, sources, strict=False):
-            copies: list[cl.Event] = []
-            for offset, part, chunk in self._parts(source):
-                if len(copies) == 2:
-                    copies.pop(0).wait()
-                chunk[:] = part
-                copies.append(cl.enqueue_copy(self._queue, buffer, chunk, dst_offset=offset, is_blocking=False))
-                self._queue.flush()
-            self._queue.finish()
+            self.write(buffer, source)
         return buffers
+
+    def write(self, buffer: cl.Buffer, source: np.ndarray, offset: int = 0) -> None:
+        copies: list[cl.Event] = []
+        for start, part, chunk in self._parts(source):
+            if len(copies) == 2:
+                copies.pop(0).wait()
+            chunk[:] = part
+            copies.append(cl.enqueue_copy(self.queue, buffer, chunk, dst_offset=offset + start, is_blocking=False))
+            self.queue.flush()
+        self.queue.finish()
 
     def follow_kernels(self, queue: cl.CommandQueue, buffers: Sequence[cl.Buffer]) -> list[cl.Event]:
         return []
@@ -77,8 +89,8 @@ class StagedStream:
             copies: list[cl.Event] = []
             for index, (_, part, chunk) in enumerate(parts):
                 for offset, _, ahead in parts[len(copies) : index + 2]:
-                    copies.append(cl.enqueue_copy(self._queue, ahead, buffer, src_offset=offset, is_blocking=False))
-                self._queue.flush()
+                    copies.append(cl.enqueue_copy(self.queue, ahead, buffer, src_offset=offset, is_blocking=False))
+                self.queue.flush()
                 copies[index].wait()
                 part[:] = chunk
 

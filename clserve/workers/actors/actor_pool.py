@@ -18,7 +18,7 @@ from clserve.workers.actors.hang_detector import HangDetector
 from clserve.workers.actors.placement import Placement
 from clserve.workers.metrics.collector import Metrics
 from clserve.workers.settings import Settings
-from clserve.workers.transport.messages import Compiling, FailureReason, OverdueBatch, RunReport, Worker, timeout_error
+from clserve.workers.transport.messages import FailureReason, OverdueBatch, RunReport, Usage, Worker, timeout_error
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class ActorPool:
         self.workers: tuple[Worker, ...] = ()  # the live ones. It is replaced whole, so any thread may read it.
         self.started = Future[None]()
         self._compiling: set[int] = set()  # by worker id
-        self._compile_seconds = 0.0
+        self.usage = Usage()  # any thread may read it
         self._waiting_since = self._last_check = time.monotonic()
         self._clock = AwakeClock()
         self._warned_of_gpus = False
@@ -59,9 +59,9 @@ class ActorPool:
         self._stopped: list[WorkerHandle] = []
 
     @property
-    def compiling(self) -> Compiling:
+    def is_compiling(self) -> bool:
         """Any thread may read it."""
-        return Compiling(bool(self._compiling), self._compile_seconds)
+        return bool(self._compiling)
 
     def start(self, placements: Sequence[Placement]) -> None:
         self._waiting_since = time.monotonic()
@@ -115,7 +115,7 @@ class ActorPool:
         handle.hang_detector.batch_finished(self._clock.tick(), report.seconds.get("compute", 0))
         self._metrics.device_worked(handle.id, handle.worker.device.name, report)
         self._compiling.discard(handle.id)
-        self._compile_seconds += report.compile_wait / len(self.workers)
+        self.usage = self.usage.plus(Usage.of(report), 1 / len(self.workers))
 
     def check_timeouts(self) -> None:
         """Replaces workers that hang, and applies `start_timeout`."""

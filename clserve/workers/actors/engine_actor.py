@@ -12,7 +12,7 @@ import ray
 from clserve.errors import DeviceError, Error
 from clserve.graph.target import Precision
 from clserve.ops.base import Op
-from clserve.ops.batches import Batch, as_batch, each, row_count
+from clserve.ops.batches import Batch, each, row_count
 from clserve.workers.actors.device_claim import claim_device
 from clserve.workers.actors.placement import Placement
 from clserve.workers.actors.watchdog import ProgressRecorder, Watchdog
@@ -64,7 +64,7 @@ class EngineActor:
         arrived = time.perf_counter()
         try:
             op = self._ops.get(request.fingerprint, lambda: ray.get(request.op_ref), request.op_bytes)
-            batch = as_batch(op, batch if request.batch_ref is None else ray.get(request.batch_ref))
+            batch = self._engine.accept(op, batch if request.batch_ref is None else ray.get(request.batch_ref))
             rows = row_count(batch)
         except ray.exceptions.RayTaskError as error:
             return RunReport(error=_picklable(error.cause)), None
@@ -103,6 +103,7 @@ class EngineActor:
             elapsed=time.perf_counter() - arrived,
             seconds=outcome.seconds,
             programs=outcome.programs,
+            device_seconds=outcome.device_seconds,
             memory_bytes=self._engine.memory_bytes,
             compile_wait=self._progress.take_compile_wait(),
         )

@@ -84,7 +84,7 @@ class Metrics:
 
     def device_worked(self, worker_id: int, device: str, report: RunReport) -> None:
         """Counts every attempt, since the device was busy even if the batch failed."""
-        self._busy.labels(worker_id, device).inc(report.seconds.get("compute", 0))
+        self._busy.labels(worker_id, device).inc(report.device_seconds)
         if report.memory_bytes is not None:
             self._memory.labels(worker_id, device).set(report.memory_bytes)
         for source, count in report.programs.items():

@@ -11,8 +11,8 @@ import ray
 from clserve.cluster import ray_internals
 from clserve.cluster.connection import Connection
 from clserve.errors import ClusterError, Error, InputError
-from clserve.ops.batches import Batch, as_batch, row_count
-from clserve.ops.interface import nbytes_of
+from clserve.ops.batches import Batch, as_batch, as_files, row_count
+from clserve.ops.interface import nbytes_of, takes_files
 from clserve.workers.scheduling import dynamic_batching
 from clserve.workers.settings import CallOptions
 from clserve.workers.submit.pending import PendingBatch
@@ -23,6 +23,7 @@ from clserve.workers.transport.shared_memory import MAX_INLINE_BYTES, ShmBufferP
 
 _MAX_SIGNATURES = 256
 _CLOSE_SECONDS = 30
+_BYTES_PER_ENCODED_BYTE = 10  # of a batch of images and its result, which may be their pixels
 
 
 class Submitter:
@@ -80,7 +81,11 @@ class Submitter:
             caller=caller, timeout=timeout, index=index, label=op.label, request=request, wants_ref=refs
         )
         try:
-            if batch_ref is None:
+            if batch_ref is None and takes_files(op):  # a worker decodes them, so their size is not known here
+                files = as_files(op, batch)
+                pending.rows, pending.nbytes = len(files), _BYTES_PER_ENCODED_BYTE * sum(map(len, files))
+                pending.payload = self._put(files)
+            elif batch_ref is None:
                 self._load(pending, call, as_batch(op, batch))
             else:
                 pending.nbytes = 2 * self._stored_bytes(batch_ref)  # assuming a result of the same size

@@ -1,5 +1,6 @@
 """The messages between a pool and its workers."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -43,6 +44,7 @@ class RunReport:
     elapsed: float = 0  # in the worker, waiting included
     seconds: Mapping[str, float] = field(default_factory=dict)
     programs: Mapping[str, int] = field(default_factory=dict)
+    device_seconds: float = 0  # in kernels
     memory_bytes: int | None = None
     compile_wait: float = 0  # seconds since the last report in which every batch there waited for the compiler
 
@@ -55,11 +57,23 @@ class Heartbeat(NamedTuple):
     compiling: bool = False  # all of its batches wait for the compiler
 
 
-class Compiling(NamedTuple):
-    """How compiling holds up a pool's workers."""
+class Usage(NamedTuple):
+    """How a pool's workers have spent their time since it opened, in seconds on average."""
 
-    now: bool = False
-    seconds: float = 0  # since the pool opened, on average over its workers
+    compiling: float = 0  # in which every batch of theirs waited for the compiler
+    device: float = 0  # in kernels
+    computing: float = 0  # in those of the model
+    decoding: float = 0
+    transferring: float = 0
+
+    @classmethod
+    def of(cls, report: RunReport) -> "Usage":
+        phase = defaultdict(float, report.seconds)
+        transfers = phase["upload"] + phase["download"]
+        return cls(report.compile_wait, report.device_seconds, phase["compute"], phase["decode"], transfers)
+
+    def plus(self, other: "Usage", factor: float) -> "Usage":
+        return Usage(*(own + added * factor for own, added in zip(self, other, strict=True)))
 
 
 class OverdueBatch(NamedTuple):

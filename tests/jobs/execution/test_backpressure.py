@@ -42,7 +42,7 @@ def test_large_tiled_images_are_read_only_as_the_workers_take_them(run, tmp_path
     in_flight, submit = [], InProcessScheduler.submit_read
     monkeypatch.setattr(InProcessScheduler, "submit_read", submit_read)
     monkeypatch.setattr(InProcessScheduler, "refresh", with_four_cores)
-    monkeypatch.setattr("clserve.jobs.planning.plan._READ_BYTES", 100)
+    monkeypatch.setattr("clserve.jobs.planning.plan.READ_BYTES", 100)
     monkeypatch.setattr("clserve.jobs.execution.write_buffer._MIN_FLUSH_SECONDS", 60)
     assert run(COPY, write(tmp_path / "in", photos(6)), batch_size=1, **fields).done == 6
     assert max(in_flight) == most

@@ -8,8 +8,8 @@ import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 
 from clserve import InputError
-from clserve.jobs.transforms.decoding import ImageDecoder
-from clserve.jobs.transforms.geometry import Geometry
+from clserve.images.decoder import ImageDecoder
+from clserve.images.geometry import Geometry
 
 
 def decode_with_peak(content, warm_up):

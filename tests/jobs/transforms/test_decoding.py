@@ -9,8 +9,9 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from clserve import InputError
-from clserve.jobs.transforms.decoding import ArrayDecoder, ImageDecoder
-from clserve.jobs.transforms.geometry import Geometry
+from clserve.images.decoder import ImageDecoder
+from clserve.images.geometry import Geometry
+from clserve.jobs.transforms.decoding import ArrayDecoder
 from tests.jobs.samples import encoded, pixels
 from tests.jobs.transforms.memory import decode_with_peak
 

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from clserve import InputError
-from clserve.jobs.transforms.decoding import ImageDecoder
-from clserve.jobs.transforms.geometry import Geometry
+from clserve.images.decoder import ImageDecoder
+from clserve.images.geometry import Geometry
 from tests.jobs.samples import COPY, assert_results, chw, encoded, pixels, results, write
 
 SIZES = np.random.default_rng(0).integers(20, 3000, (5000, 2)).tolist()

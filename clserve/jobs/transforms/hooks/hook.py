@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image
 
 from clserve.errors import InputError
+from clserve.images.opening import pillow_limits, upright_size
 from clserve.jobs.sources.columns import AnyCaseDict
 from clserve.jobs.storage import reason
-from clserve.jobs.transforms.images.opening import pillow_limits, upright_size
 from clserve.jobs.transforms.interface import Preprocessor
 from clserve.ops.fields import to_numpy
 from clserve.specs.problems import brief

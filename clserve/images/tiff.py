@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, PREDICTOR, TiffFile, TiffPage, TiffPages
 
 from clserve.errors import InputError
-from clserve.jobs.transforms.images.tiff_samples import SampleLayout, sample_layout, tag_name, to_image
+from clserve.images.tiff_samples import SampleLayout, sample_layout, tag_name, to_image
 
 _MAX_PAGES = 64  # to search for the full-resolution page
 _MAX_BANDS = 8  # a pixel with more bands counts as several toward the limit

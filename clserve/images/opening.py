@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import threading
 import warnings
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from clserve.errors import InputError
-from clserve.jobs.transforms.images import png, to_eight_bits
+from clserve.images import png, to_eight_bits
 
 # Pillow reads many more, some of them by running other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF")
@@ -24,12 +25,13 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_limits_lock = threading.RLock()  # Pillow's limits, and the filters for warnings, are the process's
 
 
 def open_image(content: bytes, max_pixels: int) -> Image.Image:
     """Returns it upright, with 8 bits per sample. Call it within `pillow_limits`."""
     if content.startswith(_TIFF_SIGNATURES):
-        from clserve.jobs.transforms.images.tiff import open_tiff  # tifffile is slow to import
+        from clserve.images.tiff import open_tiff  # tifffile is slow to import
 
         image = open_tiff(content, max_pixels)
     else:
@@ -42,10 +44,12 @@ def upright_size(content: bytes, max_pixels: int) -> tuple[int, int]:
     if not content.startswith(b"\xff\xd8"):
         return open_image(content, max_pixels).size
     image = _open_with_pillow(content)
-    with contextlib.suppress(Exception):  # damaged tags
-        if image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
-            return image.height, image.width
-    return image.size
+    return (image.height, image.width) if _orientation(image) > 4 else image.size
+
+
+def jpeg_orientation(content: bytes) -> int:
+    """It raises whatever opening the file would, but decodes nothing. Call it within `pillow_limits`."""
+    return _orientation(Image.open(io.BytesIO(content), formats=("JPEG",)))
 
 
 def with_eight_bits(image: Image.Image) -> Image.Image:
@@ -60,16 +64,17 @@ def with_eight_bits(image: Image.Image) -> Image.Image:
 @contextlib.contextmanager
 def pillow_limits(max_pixels: int) -> Iterator[None]:
     """Sets Pillow's limits. It checks the pixel count when it reads a header, before it allocates memory."""
-    before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
-    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = max_pixels, _PNG_TEXT_BYTES
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            yield
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InputError(f"it has more pixels than the limit, --max-pixels {max_pixels}") from None
-    finally:
-        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = before
+    with _limits_lock:
+        before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = max_pixels, _PNG_TEXT_BYTES
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                warnings.simplefilter("error", Image.DecompressionBombWarning)
+                yield
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            raise InputError(f"it has more pixels than the limit, --max-pixels {max_pixels}") from None
+        finally:
+            Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = before
 
 
 def _open_with_pillow(content: bytes) -> Image.Image:
@@ -92,7 +97,12 @@ def _open_with_pillow(content: bytes) -> Image.Image:
 def _upright(image: Image.Image) -> Image.Image:
     """Applies the EXIF orientation. `ImageOps.exif_transpose` also rewrites the tags, which fails for some cameras."""
     image.load()
-    transpose = None
+    orientation = _orientation(image)
+    return image if orientation == 1 else image.transpose(_UPRIGHT[orientation])
+
+
+def _orientation(image: Image.Image) -> int:
     with contextlib.suppress(Exception):  # damaged tags do not spoil the pixels
-        transpose = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if transpose is None else image.transpose(transpose)
+        if (tag := image.getexif().get(ExifTags.Base.Orientation, 1)) in _UPRIGHT:
+            return int(tag)
+    return 1

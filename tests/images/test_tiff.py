@@ -11,8 +11,8 @@ import tifffile
 from PIL import Image, ImageOps
 
 from clserve import InputError
-from clserve.jobs.transforms.decoding import ImageDecoder
-from clserve.jobs.transforms.geometry import Geometry
+from clserve.images.decoder import ImageDecoder
+from clserve.images.geometry import Geometry
 from tests.jobs.samples import encoded, pixels
 from tests.jobs.transforms.memory import decode_with_peak
 

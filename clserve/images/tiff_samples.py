@@ -9,7 +9,7 @@ from PIL import Image
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, SAMPLEFORMAT, TiffPage
 
 from clserve.errors import InputError
-from clserve.jobs.transforms.images import to_eight_bits
+from clserve.images import to_eight_bits
 
 _GREY = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK)
 _MODES: dict[int, str] = {

@@ -11,13 +11,12 @@ _LETTERBOX_GREY = 114
 
 
 class ResizeAndCrop(NamedTuple):
-    """For one image: it is resized, and then a window of `size` is cut at `corner`. What lies outside is `fill`."""
+    """For one image: it is resized, and then a window of `size` is cut at `corner`. What lies outside is padding."""
 
     original: Pair
     resized: Pair
     corner: Pair  # top and left, which are negative where it is padded
     size: Pair
-    fill: int = 0
 
     def to_original(self, boxes: np.ndarray) -> np.ndarray:
         """Maps rows of x0, y0, x1, y1 from the window's pixels to the original's."""
@@ -40,12 +39,17 @@ class Geometry(NamedTuple):
     def one_shape(self) -> bool:
         return bool(self.crop or self.letterbox) or isinstance(self.resize, tuple)
 
+    @property
+    def fill(self) -> int:
+        """The padding's value."""
+        return _LETTERBOX_GREY if self.letterbox else 0
+
     def of(self, height: int, width: int) -> ResizeAndCrop:
         original = height, width
         if side := self.letterbox:
             resized = _fitted(original, side)
             corner = -((side - resized[0]) // 2), -((side - resized[1]) // 2)
-            return ResizeAndCrop(original, resized, corner, (side, side), _LETTERBOX_GREY)
+            return ResizeAndCrop(original, resized, corner, (side, side))
         resized = self._resized(original)
         size = (self.crop, self.crop) if isinstance(self.crop, int) else self.crop or resized
         corner = self._offset(resized[0] - size[0]), self._offset(resized[1] - size[1])
