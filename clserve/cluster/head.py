@@ -1,8 +1,8 @@
 """The process that runs a private Ray: `python -m clserve.cluster.head FOLDER DRIVER_PID`.
 
-It starts the node, prints its address, and waits until the driver closes it or dies, or until the node fails, which
-it prints too. Then it ends every process below it and removes FOLDER. A separate process can do that after a
-SIGKILL of the driver, and can patch Ray's start-up without touching the Ray that the user may have imported.
+It starts the node, prints its address and this machine's devices, and waits until the driver closes it or dies, or
+until the node fails, which it prints too. Then it ends every process below it and removes FOLDER. A separate process
+can do that after a SIGKILL of the driver, and can patch Ray's start-up without touching the user's own Ray.
 """
 
 import contextlib
@@ -13,7 +13,9 @@ import selectors
 import shutil
 import signal
 import socket
+import subprocess
 import sys
+import threading
 import traceback
 from pathlib import Path
 from typing import TextIO
@@ -26,6 +28,7 @@ from clserve.errors import ClusterError
 
 _PR_SET_CHILD_SUBREAPER = 36
 _CHECK_SECONDS = 0.2
+_sending = threading.Lock()
 
 
 def main(folder: Path, driver_pid: int) -> None:
@@ -37,6 +40,7 @@ def main(folder: Path, driver_pid: int) -> None:
         # Orphans become our children, so that `_kill_descendants` finds them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
+        threading.Thread(target=_list_devices, args=[pipe], daemon=True).start()
         _run_node(folder, driver_pid, pipe)
     except ClusterError as error:
         _send(pipe, failure=str(error))
@@ -64,8 +68,19 @@ def _run_node(folder: Path, driver_pid: int, pipe: TextIO) -> None:
                 raise ClusterError(f"The private Ray failed: {problem}")
 
 
-def _send(pipe: TextIO, **message: str) -> None:
-    with contextlib.suppress(BrokenPipeError):
+def _list_devices(pipe: TextIO) -> None:
+    """In a process of its own, since a driver may crash. Without an answer, a pool asks through Ray, and learns why."""
+    found = None
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        command = [sys.executable, "-P", "-m", "clserve.cluster.list_devices"]
+        found = json.loads(
+            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout.splitlines()[-1]
+        )
+    _send(pipe, devices=found)
+
+
+def _send(pipe: TextIO, **message: object) -> None:
+    with contextlib.suppress(BrokenPipeError), _sending:
         print(json.dumps(message), file=pipe, flush=True)
 
 

@@ -1,5 +1,6 @@
 """Asks each node what devices it has, so that the driver never loads OpenCL."""
 
+import concurrent.futures
 import logging
 import time
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from clserve.runtime.devices import Device, devices, usable_cores
 logger = logging.getLogger("clserve.workers.survey")  # a pool is documented to log under clserve.workers
 
 _POLL_SECONDS = 0.2
+_RECOUNT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -64,15 +66,19 @@ class DeviceProbe:
                 why = "no answer within start_timeout" if silent else error
                 failures.append(f"{node['NodeManagerAddress']}: {why}")
                 continue
-            total = node["Resources"]
-            free_gpus = total.get("GPU", 0) if free is None else free.get(node["NodeID"], 0)
-            cores = min(cores, int(total.get("CPU", 0)))
-            nodes.append(ClusterNode(node["NodeID"], tuple(found), cores, int(total.get("GPU", 0)), free_gpus))
+            nodes.append(_described(node, found, cores, free))
         if failures and required and not nodes:
             raise DeviceError("No node could list its devices. Is clserve installed on each?\n" + "\n".join(failures))
         for failure in failures:
             logger.warning("Leaving out a node that could not list its devices. %s", failure)
         return nodes
+
+
+def _described(node: Any, found: Iterable[Device], cores: int, free: dict[str, float] | None) -> ClusterNode:
+    total = node["Resources"]
+    free_gpus = total.get("GPU", 0) if free is None else free.get(node["NodeID"], 0)
+    cores = min(cores, int(total.get("CPU", 0)))
+    return ClusterNode(node["NodeID"], tuple(found), cores, int(total.get("GPU", 0)), free_gpus)
 
 
 def live_nodes() -> dict[str, Any]:
@@ -81,10 +87,30 @@ def live_nodes() -> dict[str, Any]:
 
 
 def probe_nodes(connection: Connection, timeout: float) -> list[ClusterNode]:
-    probe, deadline = connection.call(lambda: DeviceProbe(live_nodes().values())), time.monotonic() + timeout
+    deadline = time.monotonic() + timeout
+    if private := connection.private:
+        concurrent.futures.wait([private.devices, private.ended], timeout, concurrent.futures.FIRST_COMPLETED)
+        if private.devices.done() and private.devices.result():
+            (listed, cores), (node,) = private.devices.result(), connection.call(live_nodes).values()
+            return [_described(node, (Device(**each) for each in listed), cores, _free_gpus(connection, node))]
+    probe = connection.call(lambda: DeviceProbe(live_nodes().values()))
     while time.monotonic() < deadline and not connection.call(lambda: probe.wait(_POLL_SECONDS)):
         pass
     return connection.call(lambda: probe.nodes(required=True))
+
+
+def _free_gpus(connection: Connection, node: Any) -> dict[str, float] | None:
+    """Ray takes a moment to count the GPUs of a pool that has just closed."""
+    deadline = time.monotonic() + _RECOUNT_SECONDS
+    while True:
+        free = connection.call(ray_internals.free_gpus)
+        if (
+            free is None
+            or free.get(node["NodeID"], 0) >= node["Resources"].get("GPU", 0)
+            or time.monotonic() > deadline
+        ):
+            return free
+        time.sleep(_RECOUNT_SECONDS / 20)
 
 
 def local_store_bytes() -> int:

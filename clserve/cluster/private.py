@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -54,6 +55,7 @@ class PrivateRay:
     def __init__(self) -> None:
         self.settings = _SETTINGS | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.ended = concurrent.futures.Future[str]()  # with the reason
+        self.devices = concurrent.futures.Future[Any]()  # what `list_devices` printed, or None
         self._address = concurrent.futures.Future[str]()
         self._relay: subprocess.Popen[bytes] | None = None
         try:
@@ -130,6 +132,8 @@ class PrivateRay:
             for message in map(json.loads, self._process.stdout):
                 if "address" in message:
                     self._address.set_result(message["address"])
+                elif "devices" in message:
+                    self.devices.set_result(message["devices"])
                 else:
                     self._end(message["failure"])
             status = self._process.wait()

@@ -208,7 +208,7 @@ def trim_raylet_command() -> None:
     changes = {
         # The raylet requires an agent, and holds its standard input open for as long as it lives.
         "--dashboard_agent_command": subprocess.list2cmdline([sys.executable, "-IS", "-c", "open(0).read()"]),
-        # One process lists the devices, and one becomes the first worker.
+        # One process becomes the first worker, and one runs a job's first task.
         "--num_prestart_python_workers": "2",
     }
 

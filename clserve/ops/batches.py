@@ -22,6 +22,11 @@ def each(one_or_several: T | Mapping[str, T]) -> list[T]:
     return list(one_or_several.values()) if isinstance(one_or_several, Mapping) else [one_or_several]
 
 
+def blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Read-only zeros that take no memory, for where only the shape and dtype count."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
 def by_name(batch: Batch) -> dict[str | None, np.ndarray]:
     """A lone array has the name None."""
     return dict(batch.items()) if isinstance(batch, dict) else {None: batch}

@@ -8,24 +8,25 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, get_args
+from typing import get_args
 
 import numpy as np
 
 from clserve.compiler.launch_list import LaunchList
 from clserve.errors import DeviceError
 from clserve.graph.target import Precision, Target, check_precision
-from clserve.graph.tiling.tiled import Tile, Tiled
+from clserve.graph.tiling.tiled import Tiled
 from clserve.images.encoded import EncodedImages
 from clserve.ops import Op
 from clserve.ops.base import require_op
-from clserve.ops.batches import Batch, as_batch, check_batch, check_layout, each
-from clserve.ops.interface import named_inputs, read_files, takes_files
+from clserve.ops.batches import Batch, as_batch, blank, check_batch, check_layout, each
+from clserve.ops.interface import read_files, takes_files
 from clserve.ops.spec import Layout, Spec, as_nchw, from_nchw, from_nhwc
 from clserve.runtime.build.programs import BuildError, Programs, ProgramSource
+from clserve.runtime.call import ExecutionResult, PreparedCall, device_inputs
 from clserve.runtime.compute_queue import QueuedCalls
 from clserve.runtime.decoding.decoder import DecodeReport, median_profile
-from clserve.runtime.decoding.decoders import Decoders
+from clserve.runtime.decoding.decoders import Decoders, is_for_device
 from clserve.runtime.device.capacity import check_host_memory
 from clserve.runtime.device.discovery import opencl_device
 from clserve.runtime.device.first_use_check import fault_of
@@ -42,25 +43,6 @@ from clserve.runtime.tuning_store import read_tuned
 
 _STREAMS = 4  # one call each in upload, decoding, compute and download
 _PROFILED_RUNS = 6  # the first is a warm-up
-
-
-class PreparedCall(NamedTuple):
-    """A batch that has been checked, and everything compiled for it."""
-
-    inputs: list[np.ndarray]  # those that go to the device
-    layout: Layout
-    sliced_plan: SlicedPlan
-    compile_seconds: float
-    programs: Counter[ProgramSource]
-    tiles: tuple[tuple[Tile, "PreparedCall"], ...] = ()  # for a `Tiled` op, which has no plan of its own
-    images: EncodedImages | None = None  # what the one input is decoded from, which then only has its shape
-
-
-class ExecutionResult(NamedTuple):
-    result: Batch
-    seconds: dict[str, float]  # compile, upload, compute and download, and for encoded images decode
-    programs: dict[str, int]  # by where they came from
-    device_seconds: float  # in kernels
 
 
 class Engine:
@@ -111,17 +93,14 @@ class Engine:
         check_layout(layout)
         if not isinstance(accepted, EncodedImages):
             return self._prepare_arrays(op, accepted, layout)
-        blank = from_nhwc(np.broadcast_to(np.zeros((), accepted.dtype), accepted.shape), layout)
-        call, start = self._prepare_arrays(op, as_batch(op, blank), layout), time.perf_counter()
-        if self._decoders.is_usable is None and self._may_decode(accepted):
+        pixels = from_nhwc(blank(accepted.shape, accepted.dtype), layout)
+        call, start = self._prepare_arrays(op, as_batch(op, pixels), layout), time.perf_counter()
+        if self._decoders.is_usable is None and is_for_device(accepted, self.target):
             with self._planning, self._translated_errors(), self._stream() as stream:
                 if self._decoders.is_usable is None:
                     self._decoders.check(self.target, stream, call.programs)
             call = call._replace(compile_seconds=call.compile_seconds + time.perf_counter() - start)
         return call._replace(images=accepted)
-
-    def _may_decode(self, images: EncodedImages) -> bool:
-        return len(images.records) > 0 and (images.is_forced or not self.target.is_cpu)
 
     def _prepare_arrays(self, op: Op, arrays: Batch, layout: Layout) -> PreparedCall:
         if isinstance(op, Tiled):
@@ -129,7 +108,7 @@ class Engine:
         sliced_plan = self._planner.cached(op, arrays, layout)  # a warm call does not wait for another's compiling
         if sliced_plan and sliced_plan.vendor_kernels <= self._checked_kernels:
             return PreparedCall(
-                _device_inputs(op, arrays), layout, sliced_plan, 0.0, Counter({"memory": sliced_plan.program_count})
+                device_inputs(op, arrays), layout, sliced_plan, 0.0, Counter({"memory": sliced_plan.program_count})
             )
         with self._planning, self._translated_errors():
             if self._planner.target.tensor_cores:
@@ -139,9 +118,9 @@ class Engine:
     def _prepare_tiles(self, op: Tiled, images: np.ndarray, layout: Layout) -> PreparedCall:
         results, x = check_batch(op, images, layout), Spec.of(images, layout)
         check_host_memory(sum(y.size * y.dtype.itemsize for y in each(results)))
-        tiles, blank = op.tiles(x), np.zeros((), x.dtype)
+        tiles = op.tiles(x)
         calls = {
-            spec: self.prepare(op.op, np.broadcast_to(blank, spec.stored_shape(layout)), layout)
+            spec: self.prepare(op.op, blank(spec.stored_shape(layout), x.dtype), layout)
             for spec in {tile.spec(x) for tile in tiles}
         }
         seconds = sum(call.compile_seconds for call in calls.values())
@@ -160,14 +139,13 @@ class Engine:
 
     def execute(self, call: PreparedCall, on_start: Callable[[], None] | None = None) -> ExecutionResult:
         """`on_start` is called each time that the batch, or a slice or tile of it, gets the device to itself."""
-        specs = call.sliced_plan.results
         seconds = {"compile": call.compile_seconds, "upload": 0.0, "compute": 0.0, "download": 0.0}
         images, decoding = call.images, 0.0
         if images is not None:
-            start, call = time.perf_counter(), self._with_host_decoding(call)
+            start, call = time.perf_counter(), self._decoded_unless_usable(call)
             seconds["decode"] = images.host_seconds + time.perf_counter() - start
         with self._translated_errors():
-            results = [self._host_arrays.empty(y.stored_shape(call.layout), y.dtype) for y in each(specs)]
+            results = each(result := call.allocate_results(self._host_arrays))
             for rows, plan in call.sliced_plan.slices:
                 with self._stream() as stream:
                     reports = plan.reports()
@@ -190,14 +168,13 @@ class Engine:
                 for y, whole in zip(each(outcome.result), results, strict=True):
                     tile.write(as_nchw(y, call.layout), as_nchw(whole, call.layout))
                 seconds = {stage: total + outcome.seconds.get(stage, 0) for stage, total in seconds.items()}
-        result = dict(zip(specs, results, strict=True)) if isinstance(specs, dict) else results[0]
         programs = {source: call.programs[source] for source in get_args(ProgramSource)}
         return ExecutionResult(result, seconds, programs, seconds["compute"] + decoding)
 
-    def _with_host_decoding(self, call: PreparedCall) -> PreparedCall:
-        """The call itself, unless it has images that this device is not to decode."""
+    def _decoded_unless_usable(self, call: PreparedCall) -> PreparedCall:
+        """With its images decoded by the host, if this device is not to do that."""
         images = call.images
-        if images is None or (self._decoders.is_usable and self._may_decode(images) and call.sliced_plan.slices):
+        if images is None or (self._decoders.is_usable and is_for_device(images, self.target) and not call.tiles):
             return call
         return call._replace(inputs=[from_nhwc(images.to_array(), call.layout)], images=None)
 
@@ -206,7 +183,7 @@ class Engine:
     ) -> tuple[list[cl.Buffer], DecodeReport | None]:
         """Returns a buffer that holds each input, then one for each result."""
         if call.images is None:
-            return stream.upload(_contiguous_inputs(call, rows), results), None
+            return stream.upload(call.contiguous_inputs(rows), results), None
         pixels, numbers = np.empty_like(call.inputs[0][rows], order="C"), range(len(call.images))
         buffers, own = stream.upload([], [pixels, *results]), numbers[rows] if isinstance(rows, slice) else numbers
         return buffers, self._decoders.decode(stream, call.images, own, call.layout, buffers[0])
@@ -217,7 +194,7 @@ class Engine:
         return [_elapsed(events) for events in self._replay(call, rows, plan, runs)]
 
     def profile(self, call: PreparedCall) -> Profile:
-        launches, call = [], self._with_host_decoding(call)
+        launches, call = [], self._decoded_unless_usable(call)
         for rows, plan in call.sliced_plan.slices:
             if call.images is not None:
                 with self._translated_errors(), self._stream() as stream:
@@ -241,13 +218,13 @@ class Engine:
                 self._queue, source, np.resize(np.random.default_rng(0).integers(0, 256, 65537, np.uint8), nbytes)
             )
             copies = [cl.enqueue_copy(self._queue, target, source, byte_count=nbytes) for _ in range(runs)]
-            self._queue.finish()
+            cl.wait_for_events(copies)
         return [_elapsed([copy]) for copy in copies]
 
     def _plan(self, op: Op, arrays: Batch, layout: Layout) -> PreparedCall:
         start, sources = time.perf_counter(), Counter[ProgramSource]()
         sliced_plan = self._planner.get(op, arrays, layout, sources)
-        return PreparedCall(_device_inputs(op, arrays), layout, sliced_plan, time.perf_counter() - start, sources)
+        return PreparedCall(device_inputs(op, arrays), layout, sliced_plan, time.perf_counter() - start, sources)
 
     def _prepare_with_fallback(self, op: Op, arrays: Batch, layout: Layout) -> PreparedCall:
         target = self._planner.target
@@ -323,19 +300,6 @@ class Engine:
             raise DeviceError(f"{self.device} or its host is out of memory ({error}). Use smaller batches") from error
         except cl.Error as error:
             raise DeviceError(f"{self.device} failed: {error}") from error
-
-
-def _device_inputs(op: Op, batch: Batch) -> list[np.ndarray]:
-    return [x for name, x in batch.items() if not named_inputs(op)[name]] if isinstance(batch, dict) else [batch]
-
-
-def _contiguous_inputs(call: PreparedCall, rows: Rows) -> list[np.ndarray]:
-    parts = [x if index in call.sliced_plan.unsliced else x[rows] for index, x in enumerate(call.inputs)]
-    with np.errstate(over="ignore"):
-        return [
-            np.require(x, dtype, ("C", "ALIGNED"))
-            for x, dtype in zip(parts, call.sliced_plan.input_dtypes, strict=True)
-        ]
 
 
 def _elapsed(events: Sequence[cl.Event]) -> float:

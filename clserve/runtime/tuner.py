@@ -18,7 +18,8 @@ from clserve.kernels.tensor import new_tensor
 from clserve.ops import Op
 from clserve.ops.batches import Batch, describe
 from clserve.ops.spec import FLOAT16, Layout, Spec
-from clserve.runtime.engine import Engine, PreparedCall
+from clserve.runtime.call import PreparedCall
+from clserve.runtime.engine import Engine
 from clserve.runtime.tuning_store import check_writable, read_tuned, update_tuned
 
 _RUNS = 4  # back to back, of which the fastest counts

@@ -16,7 +16,7 @@ from clserve.ops.batches import check_layout
 from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device
 from clserve.workers.settings import CallOptions, Seconds, Settings, check_batches, check_on_error, validate
-from clserve.workers.transport.messages import Usage, Worker
+from clserve.workers.transport.messages import Shapes, Usage, Worker
 
 __all__ = ["Pool"]
 
@@ -193,6 +193,11 @@ class Pool:
 def submit_for_ref(pool: Pool, op: Op, batch: object, layout: Layout, timeout: float | None) -> Future[Any]:
     """`pool.submit` for jobs. The result stays in the object store, and the future gives its `ObjectRef`."""
     return pool._service.submit(CallOptions(op, layout, timeout, refs=True), batch)
+
+
+def warm_up(pool: Pool, op: Op, shapes: Shapes, layout: Layout) -> None:
+    """Has the workers load the op, and plan it for a batch of any `shapes`, while the first batches are being read."""
+    pool._service.warm_up(CallOptions(op, layout, None, refs=True), shapes)
 
 
 def settings_of(pool: Pool) -> Settings:

@@ -12,6 +12,7 @@ from clserve.errors import InputError
 from clserve.graph.target import Precision, check_precision
 from clserve.ops.base import Op
 from clserve.ops.batches import check_layout
+from clserve.ops.interface import takes_files
 from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device
 from clserve.runtime.session import Session
@@ -30,7 +31,8 @@ class Predictor:
 
     Args:
         op: What to run, or a path for `clserve.load` that every node can read.
-        input_column: None takes the only column that holds arrays. A dict maps a model's inputs to columns.
+        input_column: None takes the only column that holds arrays, or for `ops.DecodeImage` bytes. A dict maps a
+            model's inputs to columns.
         output_column: Where the result goes. A result that is a dict gives a column for each key instead.
         keep_input: Whether the input stays in the dataset, as all other columns do.
         device: As for a `Session`, but in an actor "auto" is the GPU that Ray gave it, else the CPU.
@@ -75,7 +77,7 @@ class Predictor:
         if not isinstance(batch, Mapping):
             raise InputError(f"expected a dict of columns, got {type(batch).__name__}. Pass batch_format='numpy'")
         inputs = {name: np.asanyarray(batch[name]) for name in self._input_names(batch)}
-        ragged = any(column.dtype == object for column in inputs.values())
+        ragged = not takes_files(self._op) and any(column.dtype == object for column in inputs.values())
         outputs = self._run_by_shape(inputs) if ragged else self._run(inputs)
         kept = {name: column for name, column in batch.items() if self._keep_input or name not in inputs}
         if taken := sorted(kept.keys() & outputs.keys()):
@@ -90,7 +92,8 @@ class Predictor:
 
     def _input_names(self, batch: Mapping[str, Any]) -> list[str]:
         if self._input_column is None:
-            names = list(batch) if len(batch) == 1 else [name for name in batch if _holds_arrays(batch[name])]
+            holds = _holds_bytes if takes_files(self._op) else _holds_arrays
+            names = list(batch) if len(batch) == 1 else [name for name in batch if holds(batch[name])]
             if len(names) != 1:
                 raise InputError(f"cannot tell which of the columns {list(batch)} is the input. Set input_column")
             return names
@@ -138,6 +141,10 @@ class Predictor:
 def _holds_arrays(column: Any) -> bool:
     column = np.asanyarray(column)
     return column.ndim > 1 or (column.dtype == object and any(isinstance(row, np.ndarray | list) for row in column))
+
+
+def _holds_bytes(column: Any) -> bool:
+    return any(isinstance(row, bytes) for row in column)
 
 
 def _row_arrays(name: str, column: np.ndarray) -> list[np.ndarray]:

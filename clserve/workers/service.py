@@ -27,7 +27,7 @@ from clserve.workers.submit.backpressure import AdmissionLimiter, ReadAheadWindo
 from clserve.workers.submit.pending import PendingBatch
 from clserve.workers.submit.submitter import Submitter
 from clserve.workers.supervisor import Supervisor
-from clserve.workers.transport.messages import Usage, Worker
+from clserve.workers.transport.messages import Shapes, Usage, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +90,10 @@ class Service:
         # The executor's threads free the room, so a future's callback, which runs on one, must not wait for room.
         wait = not self._supervisor.executor.owns_current_thread
         return self._limiter.admit(partial(self._enqueue, call, batch, 0), wait=wait)
+
+    def warm_up(self, call: CallOptions, shapes: Shapes) -> None:
+        with self._submitter.submitting():
+            self._supervisor.post(partial(self._supervisor.actors.warm_up, self._submitter.request(call), shapes))
 
     async def submit_async(self, call: CallOptions, batch: object) -> Any:
         with self._submitter.submitting():

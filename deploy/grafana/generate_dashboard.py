@@ -136,7 +136,8 @@ def throughput() -> list[Any]:
 
 def latency() -> list[Any]:
     batches = rate("batch_seconds_count", TOTAL)
-    phases = {"queue": "yellow", "compile": "red", "upload": "blue", "compute": "green", "download": "purple"}
+    phases = {"queue": "yellow", "compile": "red", "upload": "blue", "decode": "orange"}
+    phases |= {"compute": "green", "download": "purple"}
     seconds = {phase: rate("batch_seconds_sum", f'{OP}, phase="{phase}"') for phase in phases}
     named = rate("batch_seconds_sum", f'{OP}, phase!="total"')
     seconds["transport"] = f"clamp_min({rate('batch_seconds_sum', TOTAL)} - {named}, 0)"

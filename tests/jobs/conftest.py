@@ -28,6 +28,7 @@ def in_process(job_session, monkeypatch):
     monkeypatch.setattr("clserve.jobs.execution.scheduler.TaskScheduler", InProcessScheduler)
     monkeypatch.setattr("clserve.jobs.run.Pool", lambda **_: InProcessPool(job_session))
     monkeypatch.setattr("clserve.jobs.execution.pipeline.submit_for_ref", InProcessPool.submit_for_ref)
+    monkeypatch.setattr("clserve.jobs.execution.pipeline.warm_up", lambda *_: None)
     monkeypatch.setattr("clserve.jobs.execution.pipeline.activity_of", lambda _: (False, Usage()))
 
 

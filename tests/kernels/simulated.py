@@ -5,13 +5,17 @@ It is a script, since Oclgrind has to be the process's only driver. The argument
 
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
 import clserve
 from clserve import ops
+from clserve.kernels import image
 from clserve.runtime.memory.transfers import SharedStream
+from tests.kernels.image.decoding import assert_host_verdicts
 from tests.support.guarded import LAYOUTS, REDUCED_LIMIT, STYLES, assert_matches, in_layout, random_array
+from tests.support.jpegs import mutated, sound_files
 from tests.support.text import parse
 
 
@@ -93,12 +97,22 @@ def integers_through_doubles():
     return parse(f"(int32[N,C,H,W] x) => (int64[] y) {{{body}}}", **numbers)
 
 
+def decode_sound_and_damaged_jpegs(session):
+    random, files = np.random.default_rng(0), sound_files()
+    runner = SimpleNamespace(engine=session._engine, run=session.run)
+    for batch in (files[:3], [files[3], *(mutated(random, file) for file in files * 3)]):
+        session._engine._decoders._by_stream.clear()
+        assert assert_host_verdicts(runner, batch) > 1
+    print(*image.KERNELS)
+
+
 def main(style):
     session = clserve.Session("oclgrind")
     planner = session._engine._planner
     session._engine._streams.get()
     session._engine._streams.put(SharedStream(session._engine._memory))
     planner.target = replace(planner.target, **{"is_cpu": True} | STYLES[style])
+    decode_sound_and_damaged_jpegs(session)
     for op, shape, dtype in layers():
         for layout in LAYOUTS:
             # Buffers that are exactly as large as their tensors, so that the simulator knows the true bounds.

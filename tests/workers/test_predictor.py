@@ -13,6 +13,7 @@ from clserve import DeviceError, InputError, Predictor, ops
 from clserve.runtime.devices import Device
 from clserve.workers import predictor
 from clserve.workers.actors import device_claim
+from tests.support.jpegs import sound_files
 from tests.support.workload import CONV, WEIGHT, assert_right, batch
 
 
@@ -160,3 +161,10 @@ def test_a_gpu_without_a_driver_is_no_silent_cpu_run():
 @pytest.mark.parametrize(("cpus", "threads"), [(0, 1), (0.5, 1), (4.0, 4)])
 def test_an_actor_has_a_thread_for_each_of_its_cpus(cpus, threads):
     assert open_in_actor("cpu", cpus=cpus)[1] == threads
+
+
+def test_it_decodes_a_column_of_encoded_images():
+    op, files = ops.DecodeImage(crop=8), sound_files()
+    result = Predictor(op, layout="NHWC")({"bytes": objects(files), "path": objects("abcde")})
+    assert list(result) == ["path", "output"]
+    np.testing.assert_array_equal(result["output"], op.reference(files, "NHWC"))

@@ -26,8 +26,8 @@ from clserve.jobs.execution.write_stage import WriteStage
 from clserve.jobs.output.parts import LEDGER
 from clserve.jobs.sources.source import Prefetched
 from clserve.jobs.storage.outages import Backoff, Outage, is_transient
-from clserve.jobs.transforms.batching import DecodedBatch, ReadReport, ReadRequest
-from clserve.workers.pool import Pool, activity_of, submit_for_ref
+from clserve.jobs.transforms.batching import DecodedBatch, ReadReport, ReadRequest, ShapeBatcher
+from clserve.workers.pool import Pool, activity_of, submit_for_ref, warm_up
 from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ class Pipeline:
         self._pool, stats, (_, before) = pool, self._job.stats, activity_of(pool)
         self._choose_batches(on_gpu=any(each.device.kind == "gpu" for each in pool.workers))
         try:
+            self._warm_up()
             while self._has_unread or self._in_flight.total() or self._writes.has_unwritten:
                 self._scheduler.refresh()
                 self._backpressure.pool_capacity = sum(MAX_BATCHES_IN_FLIGHT[each.device.kind] for each in pool.workers)
@@ -93,6 +94,16 @@ class Pipeline:
         stats, self._on_gpu = self._job.stats, on_gpu
         inputs_per_task = (stats.total - stats.already_done) // sum(self._scheduler.slots.values())
         self.reading = self._job.plan.reading_for(on_gpu, inputs_per_task)
+
+    def _warm_up(self) -> None:
+        plan, stats, batcher = self._job.plan, self._job.stats, self.reading.reader.batcher
+        (schema, rows), size = plan.sample_batch, self.reading.batch_size
+        # Otherwise the sample's plan may never be used.
+        is_typical = (
+            isinstance(batcher, ShapeBatcher) and batcher.one_shape and stats.total - stats.already_done >= size
+        )
+        shapes = [(name, (size, *shape), dtype) for name, shape, dtype in schema] if is_typical else []
+        warm_up(self._pool, plan.adapter.adapt(schema, rows).op, shapes, plan.adapter.layout)
 
     @property
     def _has_unread(self) -> bool:

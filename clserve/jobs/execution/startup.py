@@ -31,10 +31,10 @@ class Startup:
     def begin(self) -> None:
         """A job that may yet be refused must not claim a shared cluster's GPUs, or push metrics."""
         if not self._spec.pushgateway and uses_private_ray(self._spec.address):
-            with importing_ray():  # here, since two threads that import the same packages can deadlock
-                importlib.import_module("clserve.workers.service")
             self._connection = self._thread.submit(self._connect)
             self._pool = self._thread.submit(self._start_unless_closed, self._connection)
+            with importing_ray():  # before planning, since two threads that import the same packages can deadlock
+                importlib.import_module("clserve.workers.service")
 
     def connection(self) -> "Connection":
         return self._connection.result() if self._connection else self._connect()

@@ -16,7 +16,7 @@ from clserve.jobs.transforms.batching import RowSchema
 from clserve.jobs.transforms.decoding import RowShape
 from clserve.jobs.transforms.heads import check_pooling, kept_outputs, named_outputs, with_head
 from clserve.ops import Normalize, Op, Pad, Sequential
-from clserve.ops.batches import Given, as_batch, describe
+from clserve.ops.batches import Given, as_batch, blank, describe
 from clserve.ops.interface import infer, layers_of, named_inputs, takes_dict, takes_files
 from clserve.ops.spec import Layout, Spec
 
@@ -96,7 +96,7 @@ class InputAdapter:
 
     def _adapt(self, schema: RowSchema, rows: int) -> AdaptedOp:
         """Raises `InputError` if the model cannot take a batch of such rows."""
-        batch = {name: np.broadcast_to(np.zeros((), dtype), (rows, *shape)) for name, shape, dtype in schema}
+        batch = {name: blank((rows, *shape), dtype) for name, shape, dtype in schema}
         op, given = self._accepting(schema, batch)
         outputs = self._outputs(op, given)
         kept = kept_outputs(self._spec, outputs)

@@ -40,7 +40,7 @@ KERNEL inverse_dct(global const image_record *records, global const uchar *files
 
     // Upsampling also reads the chroma next to a pixel's own.
     const uint2 size = 8 * mcu_size(h), corner = (uint2)(r->resize.left, r->resize.top);
-    const uint2 first = (uint2)(corner.x - min(corner.x, 2u), corner.y - min(corner.y, 2u)) / size;
+    const uint2 first = (uint2)(max((int)corner.x - 2, 0), max((int)corner.y - 2, 0)) / size;
     const uint2 last = (corner + (uint2)(r->resize.width, r->resize.height) + 1) / size;
     const uint across = min(last.x + 1, h->mcus_across) - first.x, mcus = across * (min(last.y + 1, h->mcus_down) - first.y);
     const uint starts[3] = {0, first_block_of(h, 1), first_block_of(h, min(h->components, 2u))};

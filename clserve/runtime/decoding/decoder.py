@@ -84,7 +84,8 @@ class DeviceDecoder:
                 kernel.set_arg(position, argument)
             events[name] = cl.enqueue_nd_range_kernel(queue, kernel, (groups * size, count), (size, 1))
         statuses = np.empty((len(step.records), 2), np.uint32)
-        queue.finish()  # a blocking read would hold one of the driver's locks meanwhile
+        queue.flush()
+        cl.wait_for_events(list(events.values()))  # after `finish`, NVIDIA's driver may not have their times yet
         cl.enqueue_copy(queue, statuses, buffers["statuses"])
         for name, event in events.items():
             seconds[name] += (event.profile.end - event.profile.start) / 1e9

@@ -18,6 +18,11 @@ from clserve.runtime.memory.buffers import DeviceMemory
 from clserve.runtime.memory.transfers import TransferStream
 
 
+def is_for_device(images: EncodedImages, target: Target) -> bool:
+    """On a CPU, Pillow is faster than the kernels."""
+    return len(images.records) > 0 and (images.is_forced or not target.is_cpu)
+
+
 class Decoders:
     def __init__(self, programs: Programs, memory: DeviceMemory) -> None:
         self._programs, self._memory = programs, memory
@@ -42,7 +47,7 @@ class Decoders:
             self._built = [program for program, _ in built]
             sources.update(source for _, source in built)
             fault = fault_of(decode)
-        except BuildError as error:
+        except (BuildError, cl.LogicError) as error:
             fault = str(error)
         self.is_usable = fault is None
         if fault:

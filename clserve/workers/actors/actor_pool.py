@@ -18,7 +18,16 @@ from clserve.workers.actors.hang_detector import HangDetector
 from clserve.workers.actors.placement import Placement
 from clserve.workers.metrics.collector import Metrics
 from clserve.workers.settings import Settings
-from clserve.workers.transport.messages import FailureReason, OverdueBatch, RunReport, Usage, Worker, timeout_error
+from clserve.workers.transport.messages import (
+    FailureReason,
+    OverdueBatch,
+    RunReport,
+    RunRequest,
+    Shapes,
+    Usage,
+    Worker,
+    timeout_error,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -110,6 +119,11 @@ class ActorPool:
         self._stopped = [*(earlier for earlier in self._stopped if earlier.open_calls), handle]
         if handle.ready:
             self._metrics.worker_ended(handle.id, handle.worker.device.name)
+
+    def warm_up(self, request: RunRequest, shapes: Shapes) -> None:
+        for handle in self.handles.values():
+            if handle.ready:
+                handle.warm_up(request, shapes)
 
     def record_report(self, handle: WorkerHandle, report: RunReport) -> None:
         handle.hang_detector.batch_finished(self._clock.tick(), report.seconds.get("compute", 0))

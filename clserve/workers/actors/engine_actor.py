@@ -1,5 +1,6 @@
 """The Ray actor of a worker: one engine, shared by the few threads that Ray calls it on."""
 
+import contextlib
 import os
 import pickle
 import time
@@ -12,16 +13,24 @@ import ray
 from clserve.errors import DeviceError, Error
 from clserve.graph.target import Precision
 from clserve.ops.base import Op
-from clserve.ops.batches import Batch, each, row_count
+from clserve.ops.batches import Batch, blank, each, from_names, row_count
 from clserve.workers.actors.device_claim import claim_device
 from clserve.workers.actors.placement import Placement
 from clserve.workers.actors.watchdog import ProgressRecorder, Watchdog
 from clserve.workers.transport import shared_memory
 from clserve.workers.transport.cache import MAX_OP_BYTES, MAX_OPS, LoadingCache
-from clserve.workers.transport.messages import Heartbeat, OverdueBatch, RunReport, RunRequest, Worker, timeout_error
+from clserve.workers.transport.messages import (
+    Heartbeat,
+    OverdueBatch,
+    RunReport,
+    RunRequest,
+    Shapes,
+    Worker,
+    timeout_error,
+)
 
 if TYPE_CHECKING:
-    from clserve.runtime.engine import PreparedCall
+    from clserve.runtime.call import Place, PreparedCall
 
 HEARTBEAT_SECONDS = 1.0
 
@@ -57,13 +66,33 @@ class EngineActor:
             memory = self._mappings.get(payload)
         except OSError as error:
             return RunReport(error=_picklable(error)), None
-        report, result = self._run(request, shared_memory.view(memory, payload))
-        return report, None if result is None else shared_memory.append(memory, payload, result) or result
+        in_place = None
 
-    def _run(self, request: RunRequest, batch: Any) -> tuple[RunReport, Batch | None]:
+        def place(like: Batch) -> Batch | None:
+            nonlocal in_place
+            in_place = shared_memory.reserve(memory, payload, like)
+            return in_place and shared_memory.view(memory, in_place)
+
+        # A CPU's kernels may write a result more than once, which a retry elsewhere into this buffer could then read.
+        is_gpu = not self._engine.target.is_cpu
+        report, result = self._run(request, shared_memory.view(memory, payload), place if is_gpu else None)
+        return report, None if result is None else in_place or shared_memory.append(memory, payload, result) or result
+
+    def warm_up(self, request: RunRequest, shapes: Shapes) -> None:
+        """Loads the op, and plans it for a batch of any `shapes`. The first real batch reports whatever fails."""
+        with contextlib.suppress(Exception):
+            op = self._op_of(request)
+            if shapes:
+                blanks = {name: blank(shape, dtype) for name, shape, dtype in shapes}
+                self._engine.prepare(op, from_names(blanks), request.layout)
+
+    def _op_of(self, request: RunRequest) -> Op:
+        return self._ops.get(request.fingerprint, lambda: ray.get(request.op_ref), request.op_bytes)
+
+    def _run(self, request: RunRequest, batch: Any, place: "Place | None" = None) -> tuple[RunReport, Batch | None]:
         arrived = time.perf_counter()
         try:
-            op = self._ops.get(request.fingerprint, lambda: ray.get(request.op_ref), request.op_bytes)
+            op = self._op_of(request)
             batch = self._engine.accept(op, batch if request.batch_ref is None else ray.get(request.batch_ref))
             rows = row_count(batch)
         except ray.exceptions.RayTaskError as error:
@@ -77,7 +106,7 @@ class EngineActor:
             except Exception as error:
                 return RunReport(error=_picklable(error), rows=rows), None
             shapes = (request.fingerprint, request.layout, *((x.shape, x.dtype) for x in each(batch)))
-            return self._execute(request, call, shapes, rows, arrived)
+            return self._execute(request, call._replace(place=place), shapes, rows, arrived)
 
     def _execute(
         self, request: RunRequest, call: "PreparedCall", shapes: Hashable, rows: int, arrived: float

@@ -15,9 +15,9 @@ from clserve.workers.actors.engine_actor import EngineActor
 from clserve.workers.actors.hang_detector import HangDetector
 from clserve.workers.actors.placement import Placement
 from clserve.workers.settings import MAX_BATCHES_IN_FLIGHT
-from clserve.workers.transport.messages import RunRequest, Worker
+from clserve.workers.transport.messages import RunRequest, Shapes, Worker
 
-_THREADS = max(MAX_BATCHES_IN_FLIGHT.values()) + 1  # the last is for `watch`
+_THREADS = max(MAX_BATCHES_IN_FLIGHT.values()) + 2  # and one each for `watch` and `warm_up`
 # The pool does its own restarts. No CPU is reserved: that would starve the tasks that produce the batches.
 _Actor: Any = ray.remote(num_cpus=0, max_restarts=0, max_concurrency=_THREADS)(EngineActor)
 
@@ -53,6 +53,9 @@ class WorkerHandle:
         report, result = self._run.remote(request, payload)
         self._track(report, on_reply)
         return result
+
+    def warm_up(self, request: RunRequest, shapes: Shapes) -> None:
+        self._track(self._actor.warm_up.remote(request, shapes), lambda _: None)
 
     def kill(self) -> None:
         ray.kill(self._actor)

@@ -71,12 +71,15 @@ class Submitter:
             self._changed.wait_for(lambda: self._submitting_threads <= {threading.get_ident()}, _CLOSE_SECONDS)
         self._op_refs.clear()
 
-    def prepare(self, call: CallOptions, batch: object, index: int) -> PendingBatch:
-        op, layout, timeout, refs, caller = call
-        op_bytes = nbytes_of(op)
+    def request(self, call: CallOptions, batch_ref: object = None) -> RunRequest:
+        op, op_bytes = call.op, nbytes_of(call.op)
         op_ref = self._op_refs.get(op.fingerprint, lambda: self._put(op), op_bytes)
+        return RunRequest(next(self._batch_ids), op.fingerprint, op_ref, op_bytes, call.layout, call.timeout, batch_ref)
+
+    def prepare(self, call: CallOptions, batch: object, index: int) -> PendingBatch:
+        op, _, timeout, refs, caller = call
         batch_ref = batch if isinstance(batch, ray.ObjectRef) else None
-        request = RunRequest(next(self._batch_ids), op.fingerprint, op_ref, op_bytes, layout, timeout, batch_ref)
+        request = self.request(call, batch_ref)
         pending = PendingBatch(
             caller=caller, timeout=timeout, index=index, label=op.label, request=request, wants_ref=refs
         )

@@ -1,14 +1,17 @@
 """The messages between a pool and its workers."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from clserve.ops.spec import Layout
 from clserve.runtime.devices import Device
 
 FailureReason = Literal["died", "timeout", "device"]
+Shapes = Sequence[tuple[str | None, tuple[int, ...], np.dtype]]  # of a batch's arrays, by name
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
-from clserve.ops.batches import Batch, by_name, from_names
+from clserve.ops.batches import Batch, by_name, each, from_names
 
 MAX_INLINE_BYTES = 64 << 10  # up to this size, a batch travels inside the call
 _MAX_BUFFER_BYTES = 256 << 20
@@ -123,15 +123,19 @@ def append(
     memory: mmap.mmap, after: ShmDescriptor, batch: Batch, copy: CopyFunction = np.copyto
 ) -> ShmDescriptor | None:
     """Copies a batch behind the arrays of `after`. Returns None if there is no room."""
-    named, arrays, end = by_name(batch), {}, after.end
-    for name, array in named.items():
+    if descriptor := reserve(memory, after, batch):
+        for target, source in zip(each(view(memory, descriptor)), each(batch), strict=True):
+            copy(target, source)
+    return descriptor
+
+
+def reserve(memory: mmap.mmap, after: ShmDescriptor, like: Batch) -> ShmDescriptor | None:
+    """Room for arrays of those shapes and dtypes, behind the arrays of `after`, or None."""
+    arrays, end = {}, after.end
+    for name, array in by_name(like).items():
         start = end + -end % _ALIGNMENT
         arrays[name], end = (start, array.shape, array.dtype), start + array.nbytes
-    if end > len(memory):
-        return None
-    for name, (start, shape, dtype) in arrays.items():
-        copy(np.ndarray(shape, dtype, memory, start), named[name])
-    return after._replace(arrays=arrays, end=end)
+    return after._replace(arrays=arrays, end=end) if end <= len(memory) else None
 
 
 def view(memory: mmap.mmap, descriptor: ShmDescriptor) -> Batch:
