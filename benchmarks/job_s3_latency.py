@@ -6,6 +6,7 @@ It needs SeaweedFS's `weed`, on its usual ports. With the folder of another chec
 """
 
 import argparse
+import asyncio
 import io
 import json
 import os
@@ -13,7 +14,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
+import threading
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
@@ -34,9 +36,47 @@ def jpeg(number: int) -> bytes:
     return file.getvalue()
 
 
-def run(checkout: Path, home: Path, endpoint: str, count: int) -> Run:
+class Relay(asyncio.Protocol):
+    """One direction of a connection. It parses no HTTP, so that it leaves the cores to the job and the server."""
+
+    def __init__(self, other: asyncio.Future | None = None) -> None:
+        self._other, self._own = other, asyncio.get_running_loop().create_future()
+        self._delay = 0 if other else LATENCY
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._own.set_result(transport)
+        if not self._other:
+            connecting = asyncio.get_running_loop().create_connection(
+                lambda: Relay(self._own), "127.0.0.1", s3_store.PORT
+            )
+            self._other = asyncio.ensure_future(_first(connecting))
+
+    def data_received(self, data: bytes) -> None:
+        asyncio.get_running_loop().call_later(self._delay, self._with_other, lambda other: other.write(data))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        asyncio.get_running_loop().call_later(LATENCY, self._with_other, lambda other: other.close())
+
+    def _with_other(self, action: Callable[[asyncio.Transport], None]) -> None:
+        self._other.add_done_callback(lambda other: action(other.result()))
+
+
+async def _first(pair: Awaitable[tuple]) -> object:
+    return (await pair)[0]
+
+
+def start_relay() -> str:
+    """Returns its endpoint."""
+    loop = asyncio.new_event_loop()
+    server = loop.run_until_complete(loop.create_server(Relay, "127.0.0.1", 0, backlog=4096))
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+
+def run(checkout: Path, home: Path, endpoint: str, count: int, readers: int | None) -> Run:
     shutil.rmtree(home / "out", ignore_errors=True)
     command = [sys.executable, "-m", "clserve", "run", "model.yaml", "s3://data/in", "out", "--address=local", "--json"]
+    command += [f"--readers={readers}"] * bool(readers)
     settings = {"AWS_ACCESS_KEY_ID": s3_store.KEY, "AWS_SECRET_ACCESS_KEY": s3_store.SECRET}
     settings |= {"AWS_ENDPOINT_URL": endpoint, "PYTHONPATH": str(checkout.absolute())}
     seconds, said = timed(partial(subprocess.check_output, command, cwd=home, env=os.environ | settings))
@@ -49,7 +89,8 @@ def run(checkout: Path, home: Path, endpoint: str, count: int) -> Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkout", type=Path, nargs="?")
-    parser.add_argument("--objects", type=int, default=2000)
+    parser.add_argument("--objects", type=int, default=6000)
+    parser.add_argument("--readers", type=int)
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     checkouts = {"clserve run": Path(__file__).parents[1], "the other checkout": options.checkout}
@@ -58,10 +99,9 @@ def main() -> None:
     try:
         s3_store.wait_for(server)
         s3_store.put({f"in/{number:06}.jpg": jpeg(number) for number in range(options.objects)})
-        (proxy := s3_store.Proxy()).fault = lambda _: time.sleep(LATENCY)
         with tempfile.TemporaryDirectory() as home:
             Path(home, "model.yaml").write_text(MODEL)
-            arguments = Path(home), proxy.endpoint, options.objects
+            arguments = Path(home), start_relay(), options.objects, options.readers
             sides = {name: partial(run, folder, *arguments) for name, folder in checkouts.items() if folder}
             report(f"{options.objects:,} objects", compare(sides, options.rounds, limit=1e-5))
     finally:

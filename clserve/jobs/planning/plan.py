@@ -13,7 +13,7 @@ from clserve.jobs.planning.defaults import with_defaults
 from clserve.jobs.planning.encoding import plan_encoding
 from clserve.jobs.planning.model import LoadedModel
 from clserve.jobs.planning.preprocessing import load_preprocess, plan_preprocessing
-from clserve.jobs.planning.reading import READ_BYTES, Reading, ReadingPlanner, power_of_two
+from clserve.jobs.planning.reading import READ_BYTES, Reading, ReadingPlanner
 from clserve.jobs.planning.sampling import takes_one_row
 from clserve.jobs.sources.columns import IMAGE_SIZE
 from clserve.jobs.sources.source import Source
@@ -56,10 +56,7 @@ class JobPlan:
         return not self.spec.tile or self.reading.batch_bytes < READ_BYTES or self.spec.readers is not None
 
     def reading_for(self, on_gpu: bool, inputs_per_task: int) -> Reading:
-        """A small job keeps its batches small, so that every read task has some."""
-        if not on_gpu:
-            return self.reading
-        return self.gpu_reading.at_most(max(power_of_two(inputs_per_task // 2), self.reading.batch_size))
+        return (self.gpu_reading if on_gpu else self.reading).spread(inputs_per_task)
 
     def adapt(self, expected: OutputSchema, schema: RowSchema, rows: int) -> AdaptedOp:
         """The op for such a batch. Raises `InputError` unless its results have the `expected` schema."""
@@ -90,7 +87,7 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     settings = _settings(spec, model, source) | described | preprocessing.settings
     if not adapter.op.rows_independent and not fixed_rows:
         logger.warning("%r may mix the rows of a batch, so a result can depend on its neighbours.", model.op.label)
-        settings["batch_size"] = planner.batch_size()
+        settings["batch_size"] = planner.usual_batch_size()
     settings = json.loads(json.dumps(settings))  # as they will be read back
     manifest = Manifest(
         version=version_for(settings),

@@ -32,7 +32,8 @@ class Preprocessing(NamedTuple):
     one_shape: bool
     has_sizes: bool  # whether `function` sets each row's width and height
     text: TextBatcher | None
-    jpeg_bytes: int  # of the sample, if it is one that a device can decode
+    image_bytes: int  # of the sample's file, if it is an image that no hook reads
+    is_jpeg: bool  # whether a device can decode that
     settings: dict[str, Any]
 
 
@@ -54,7 +55,7 @@ def load_preprocess(spec: JobSpec, op: Op, source: Source) -> tuple[Hook | None,
 def plan_preprocessing(
     spec: JobSpec, op: Op, source: Source, hook: Hook | None, kind: str, wants_sizes: bool
 ) -> Preprocessing:
-    inputs, text, jpeg_bytes = tuple(named_inputs(op)), None, 0
+    inputs, text, file = tuple(named_inputs(op)), None, b""
     settings: dict[str, Any] = {"preprocess": hook.digest} if hook else {}
     _check_fields(spec, kind)
     adapter = InputAdapter(spec, op, kind == "images")
@@ -68,10 +69,9 @@ def plan_preprocessing(
         images = ImageDecoder(Geometry.of_job(spec), spec.interpolation, spec.max_pixels)
 
         def schemas(row: dict[str, Any]) -> list[RowSchema]:
-            nonlocal jpeg_bytes
-            pixels = after_hook(images)(row)
-            jpeg_bytes = 0 if hook or not read_header(row["data"]) else len(row["data"])
-            return _in_any_mode(pixels)
+            nonlocal file
+            file = b"" if hook else row["data"]
+            return _in_any_mode(after_hook(images)(row))
 
         sample = sample_input(spec, source, schemas, adapter)
         function, one_shape = after_hook(images._replace(channels=sample.schema[0][1][-1])), images.one_shape
@@ -87,7 +87,8 @@ def plan_preprocessing(
         longest, settings = text.schema(text.max_length), settings | described
         sample = sample_input(spec, source, lambda _: [longest], adapter)._replace(input=index)
         text = replace(text, max_rows=sample.fixed_rows or spec.batch_size)
-    return Preprocessing(kind, function, sample, one_shape, kind == "images" or measures, text, jpeg_bytes, settings)
+    has_sizes, is_jpeg = kind == "images" or measures, bool(read_header(file))
+    return Preprocessing(kind, function, sample, one_shape, has_sizes, text, len(file), is_jpeg, settings)
 
 
 def _check_fields(spec: JobSpec, kind: str) -> None:

@@ -28,18 +28,20 @@ class Reading(NamedTuple):
     batch_size: int  # the inputs of a read task, which makes several batches of them if their shapes differ
     batch_bytes: int  # of those inputs and their results
     read_bytes: int  # at which reading stops early
+    usual_batch_size: int
 
     @property
     def batch_rows(self) -> int | None:
         """None if they depend on the texts' lengths."""
         return batcher.max_rows if isinstance(batcher := self.reader.batcher, TextBatcher) else self.batch_size
 
-    def at_most(self, batch_size: int) -> "Reading":
-        size = min(batch_size, self.batch_size)
+    def spread(self, inputs_per_task: int) -> "Reading":
+        """A small job does not get larger batches than usual, so that every read task has some."""
+        size = min(max(_power_of_two(inputs_per_task // 2), self.usual_batch_size), self.batch_size)
         return self._replace(batch_size=size, batch_bytes=self.batch_bytes * size // self.batch_size)
 
 
-def power_of_two(limit: int) -> int:
+def _power_of_two(limit: int) -> int:
     """The largest within the limit, or 1."""
     return 1 << max(limit, 1).bit_length() - 1
 
@@ -56,28 +58,41 @@ class ReadingPlanner:
     def plan(self, on_gpu: bool) -> Reading:
         input_bytes, result_bytes = self._row_bytes
         images = self._deferring_decoder(on_gpu)
-        jpeg_bytes = self.preprocessing.jpeg_bytes if images else 0
-        # Where rows affect each other, the results must not depend on the device or the decoder.
-        size = self.batch_size(on_gpu, jpeg_bytes) if self.sample.op.rows_independent else self.batch_size()
+        jpeg_bytes = self.preprocessing.image_bytes if images and self.preprocessing.is_jpeg else 0
+        size = self._batch_size(on_gpu, device_decodes=jpeg_bytes > 0)
         if self.preprocessing.text:
             return self._plan_text(self.preprocessing.text)
         share, input_bytes = input_bytes / max(input_bytes, result_bytes, 1), max(input_bytes, jpeg_bytes)
         read_bytes = max(int(READ_BYTES * share), 2 * size * input_bytes)
         batcher = self.batcher._replace(max_bytes=read_bytes, images=images)
         reader = replace(self.reader, batcher=batcher, preprocess=images or self.reader.preprocess)
-        return Reading(reader, size, (input_bytes + result_bytes) * size, read_bytes)
+        return Reading(reader, size, (input_bytes + result_bytes) * size, read_bytes, self.usual_batch_size())
 
-    def batch_size(self, on_gpu: bool = False, jpeg_bytes: int = 0) -> int:
-        """`jpeg_bytes` is the size of a file, if the device decodes them."""
+    def usual_batch_size(self) -> int:
+        """For a CPU that reads a disk. Where rows affect each other, results depend on it, so it must not change."""
         spec, fixed_rows = self.spec, self.preprocessing.sample.fixed_rows
         if fixed_rows and spec.batch_size not in (None, fixed_rows):
             raise InputError(f"the model takes batches of exactly {fixed_rows}, but --batch-size is {spec.batch_size}")
-        limit = _MAX_HOOKED_ROWS if spec.preprocess else _MAX_ROWS
-        if self._reads_files:
-            is_quick = jpeg_bytes or not (spec.preprocess or self.preprocessing.kind == "images")
-            limit = _MAX_FILES if on_gpu and is_quick else _MAX_SLOW_ROWS
-        rows = (_GPU_BATCH_BYTES if on_gpu and not spec.tile else _CPU_BATCH_BYTES) // max(*self._row_bytes, 1)
-        return fixed_rows or spec.batch_size or power_of_two(min(rows, limit, _JPEG_BATCH_BYTES // max(jpeg_bytes, 1)))
+        limit = _MAX_SLOW_ROWS if self._reads_files else _MAX_HOOKED_ROWS if spec.preprocess else _MAX_ROWS
+        return fixed_rows or spec.batch_size or _power_of_two(min(_CPU_BATCH_BYTES // max(*self._row_bytes, 1), limit))
+
+    def _batch_size(self, on_gpu: bool, device_decodes: bool) -> int:
+        """Larger than usual to fill a GPU, or to overlap more of a remote storage's requests."""
+        spec, usual, image_bytes = self.spec, self.usual_batch_size(), max(self.preprocessing.image_bytes, 1)
+        is_free = self.sample.op.rows_independent and not (self.preprocessing.sample.fixed_rows or spec.batch_size)
+        if not is_free or spec.preprocess or spec.tile:
+            return usual
+        rows = (_GPU_BATCH_BYTES if on_gpu else _CPU_BATCH_BYTES) // max(*self._row_bytes, 1)
+        is_remote = self.source.file_per_input and self.source.file_of(0).most_threads > 1
+        if not self._reads_files:
+            limit = _MAX_ROWS
+        elif device_decodes:
+            limit = min(_JPEG_BATCH_BYTES // image_bytes, _MAX_FILES)
+        elif is_remote or (on_gpu and self.preprocessing.kind != "images"):
+            limit = max(min(_CPU_BATCH_BYTES // image_bytes, _MAX_FILES), _MAX_SLOW_ROWS)
+        else:
+            limit = _MAX_SLOW_ROWS
+        return _power_of_two(min(rows, limit))
 
     @property
     def _row_bytes(self) -> tuple[int, int]:
@@ -102,4 +117,6 @@ class ReadingPlanner:
         tokens, task_tokens = min(_TEXT_BATCH_BYTES // token_bytes, GPU_TOKENS), _TEXT_TASK_BYTES // token_bytes
         batcher = replace(text, max_tokens=tokens, task_tokens=task_tokens, min_rows=self.batcher.min_rows)
         size = _MAX_SLOW_ROWS if self._reads_files else _MAX_ROWS if self.spec.preprocess else _MAX_TEXTS
-        return Reading(replace(self.reader, batcher=batcher), size, min(row_bytes * size, _TEXT_TASK_BYTES), READ_BYTES)
+        return Reading(
+            replace(self.reader, batcher=batcher), size, min(row_bytes * size, _TEXT_TASK_BYTES), READ_BYTES, size
+        )

@@ -55,7 +55,8 @@ def id_of_name(name: str) -> str:
 
 
 def _read_files(folder: StoragePath, names: list[str]) -> Records:
-    return read_ahead(lambda name: _read(folder / name), names, folder.threads)
+    threads = min(max(len(names) // 2, folder.threads), folder.most_threads)  # a task gets many only if they are small
+    return read_ahead(lambda name: _read(folder / name), names, threads)
 
 
 def read_ahead(read: Callable[[T], Record | Exception], items: Iterable[T], threads: int) -> Records:

@@ -17,7 +17,7 @@ _SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
 
 
 class LocalPath(StoragePath):
-    threads = 1
+    threads = most_threads = 1
 
     def __str__(self) -> str:
         return self.path

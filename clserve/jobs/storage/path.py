@@ -14,7 +14,8 @@ class StoragePath(ABC):
 
     path: str
 
-    threads: ClassVar[int]  # how many to use for many small requests
+    threads: ClassVar[int]  # how many to use for many requests
+    most_threads: ClassVar[int]  # for very many small ones
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, path=posixpath.join(self.path, name))

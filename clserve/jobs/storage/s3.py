@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Literal, Self, cast
 from urllib.parse import parse_qsl
 
+import pyarrow as pa
 from pyarrow import fs
 
 from clserve.cluster.environment import environment
@@ -37,7 +38,7 @@ class S3Path(StoragePath):
 
     options: tuple[tuple[str, Any], ...] = field(repr=False)
 
-    threads = 16
+    threads, most_threads = 16, 128
 
     def __str__(self) -> str:
         return f"s3://{self.path}"
@@ -140,6 +141,8 @@ def _with_environment(options: dict[str, Any], bucket: str) -> dict[str, Any]:
 def _connect(options: tuple[tuple[str, Any], ...]) -> Any:
     arguments = dict(options)
     checksums = arguments.pop(_CHECKSUMS, os.environ.get(_CHECKSUMS))
+    # A client gets as many connections as Arrow has I/O threads, which it starts only when it needs them.
+    pa.set_io_thread_count(max(pa.io_thread_count(), S3Path.most_threads))
     with environment({_CHECKSUMS: checksums}):  # Arrow has no argument for it. The SDK reads it for each new client.
         return fs.S3FileSystem(
             **arguments,
