@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+from collections import namedtuple
 from concurrent.futures import Future, InvalidStateError
 from types import SimpleNamespace
 from unittest import mock
@@ -10,6 +11,9 @@ from unittest import mock
 import ray
 
 from clserve.cluster.nodes import ClusterNode
+from clserve.graph.target import Target
+from clserve.ops.batches import as_batch
+from clserve.runtime.call import ExecutionResult
 from clserve.runtime.devices import Device
 from clserve.workers import service
 from clserve.workers.actors import actor_pool, engine_actor, handle
@@ -119,8 +123,11 @@ def _resolve(payload):
     return payload.result() if isinstance(payload, _Ref) else payload
 
 
+_Call = namedtuple("_Call", "batch result compile_seconds place", defaults=(0, None))
+
+
 class _Engine:
-    memory_bytes = 0
+    memory_bytes, target, accept = 0, Target(True, 8, 2), staticmethod(as_batch)
 
     def __init__(self, cluster, pid):
         self._cluster = cluster
@@ -129,10 +136,10 @@ class _Engine:
 
     def prepare(self, op, batch, layout):
         self._cluster.wait_while_paused(self._pid)
-        return SimpleNamespace(batch=batch, result=op.reference(batch, layout), compile_seconds=0)
+        return _Call(batch, op.reference(batch, layout))
 
     def execute(self, call, on_start):
         with self._device:
             on_start()
             self._cluster.on_run(call.batch)
-        return SimpleNamespace(result=call.result, seconds={"compute": 1e-6}, programs={})
+        return ExecutionResult(call.result, {"compute": 1e-6}, {}, 1e-6)

@@ -71,7 +71,7 @@ def test_the_buckets_resolve_100_microseconds_to_minutes(metrics, url):
 
 def test_a_device_counts_each_attempt_and_holds_no_memory_once_its_worker_has_ended(metrics, url):
     for _ in range(2):
-        metrics.device_worked(0, "a device", RunReport(seconds={"compute": 1.5}, programs={"disk": 1}, memory_bytes=9))
+        metrics.device_worked(0, "a device", RunReport(device_seconds=1.5, programs={"disk": 1}, memory_bytes=9))
     assert Scrape(url).total("clserve_device_memory_bytes") == 9
     metrics.worker_ended(0, "a device")
     names = ("device_busy_seconds_total", "programs_total", "device_memory_bytes")
