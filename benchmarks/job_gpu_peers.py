@@ -88,4 +88,4 @@ def run(peer: str, files: list[Path]) -> float:
 
 if __name__ == "__main__":
     name, folder, count = sys.argv[1:]
-    print(json.dumps({"inputs_per_second": run(name, sorted(Path(folder).iterdir())[: int(count)])}))
+    print(json.dumps({"inputs_per_second": run(name, sorted(Path(folder).absolute().iterdir())[: int(count)])}))
