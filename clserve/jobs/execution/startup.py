@@ -29,8 +29,12 @@ class Startup:
         self._pool: Future[Pool | None] | None = None
 
     def begin(self) -> None:
-        """A job that may yet be refused must not claim a shared cluster's GPUs, or push metrics."""
-        if not self._spec.pushgateway and uses_private_ray(self._spec.address):
+        """A job that may yet be refused must not claim a shared cluster's GPUs, or push metrics.
+
+        Hooks are loaded first, since they may add to `sys.path` or the environment, which a private Ray inherits.
+        """
+        spec = self._spec
+        if not (spec.pushgateway or spec.preprocess or spec.postprocess) and uses_private_ray(spec.address):
             self._connection = self._thread.submit(self._connect)
             self._pool = self._thread.submit(self._start_unless_closed, self._connection)
             with importing_ray():  # before planning, since two threads that import the same packages can deadlock
