@@ -76,7 +76,8 @@ class Predictor:
         """The batch with the result in place of the input. Rows keep their order."""
         if not isinstance(batch, Mapping):
             raise InputError(f"expected a dict of columns, got {type(batch).__name__}. Pass batch_format='numpy'")
-        inputs = {name: np.asanyarray(batch[name]) for name in self._input_names(batch)}
+        dtype = object if takes_files(self._op) else None  # NumPy's own strings of bytes lose their trailing zeros
+        inputs = {name: np.asanyarray(batch[name], dtype) for name in self._input_names(batch)}
         ragged = not takes_files(self._op) and any(column.dtype == object for column in inputs.values())
         outputs = self._run_by_shape(inputs) if ragged else self._run(inputs)
         kept = {name: column for name, column in batch.items() if self._keep_input or name not in inputs}

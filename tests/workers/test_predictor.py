@@ -163,8 +163,9 @@ def test_an_actor_has_a_thread_for_each_of_its_cpus(cpus, threads):
     assert open_in_actor("cpu", cpus=cpus)[1] == threads
 
 
-def test_it_decodes_a_column_of_encoded_images():
+@pytest.mark.parametrize("column", [objects, list])
+def test_it_decodes_a_column_of_encoded_images(column):
     op, files = ops.DecodeImage(crop=8), sound_files()
-    result = Predictor(op, layout="NHWC")({"bytes": objects(files), "path": objects("abcde")})
+    result = Predictor(op, layout="NHWC")({"bytes": column(files), "path": objects("abcde")})
     assert list(result) == ["path", "output"]
     np.testing.assert_array_equal(result["output"], op.reference(files, "NHWC"))
