@@ -94,6 +94,7 @@ class Metrics:
     def batch_succeeded(self, op: str, worker_id: int | None, rows: int, seconds: Mapping[str, float]) -> None:
         op = self._op_label(op)
         self._count(op, worker_id, "ok", batches=1, rows=rows)
+        self._seconds.labels(op, "decode")  # starts at zero, although most ops never decode
         for phase, duration in seconds.items():
             self._seconds.labels(op, phase).observe(duration)
 
