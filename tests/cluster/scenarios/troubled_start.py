@@ -32,7 +32,7 @@ with tempfile.TemporaryDirectory() as folder:
     broken = "import os, sys\nif any('default_worker.py' in part for part in sys.orig_argv[:3]): os._exit(1)"
     Path(folder, "sitecustomize.py").write_text(broken)
     sys.path.insert(0, folder)
-    with pytest.raises(DeviceError, match="No node could list its devices"):
+    with pytest.raises(DeviceError, match="No worker started"):
         Pool(1, "cpu", start_timeout=10)
     sys.path.remove(folder)
 

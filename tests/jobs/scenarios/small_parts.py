@@ -13,10 +13,10 @@ from clserve.jobs.execution.input_queue import InputQueue
 reads_left, take, can_read = int(sys.argv.pop(1)), InputQueue.take, JobBackpressure.can_read.fget
 
 
-def take_and_count(queue):
+def take_and_count(queue, batch_size):
     global reads_left
     reads_left -= 1
-    return take(queue)
+    return take(queue, batch_size)
 
 
 InputQueue.take = take_and_count
