@@ -5,7 +5,8 @@
 
 jpegs: 500x375 and about 120 KB, against a PyTorch `DataLoader` loop and an nvJPEG loop. photos: 12 megapixels, against
 `--decoder host`. arrays: uint8 .npy files. start: from the command to its first batch. Each run is a new process,
-the sides are interleaved, and every result is checked. The slow sides get only the first tenth or fifth of the files.
+the sides are interleaved, and every result is checked, except that nvJPEG's error is only printed. The slow sides get
+only a part of the files.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -33,8 +35,7 @@ from clserve.bench.timing import run_interleaved, timed
 JOB = [sys.executable, "-m", "clserve", "run", "model.onnx", "--precision=fp16", "--address=local", "--json"]
 JOB += [f"--mean={','.join(map(str, MEAN))}", f"--std={','.join(map(str, STD))}"]
 IMAGE_FLAGS = "--resize=256", "--crop=224"
-# Of each row's error, as a share of its distance from the mean row. nvJPEG's pixels are not Pillow's.
-LIMIT, NVJPEG_LIMIT = 0.1, 0.5
+LIMIT = 0.1  # of each row's error, as a share of its distance from the mean row
 
 Side = Callable[[], dict]
 
@@ -44,7 +45,8 @@ class Work:
         self.home, self.name, self.count = home, name, count
         suffix = ".npy" if name == "arrays" else ".jpg"
         self._files = write_files(home / name, suffix, distinct, count, write)
-        pixels = np.stack([np.load(file) if suffix == ".npy" else load(file) for file in self._files])
+        with ThreadPoolExecutor() as threads:
+            pixels = np.stack(list(threads.map(np.load if suffix == ".npy" else load, self._files)))
         self._expected = job_gpu_peers.exact_logits(home / "model.pt", pixels)
 
     @property
@@ -73,7 +75,11 @@ class Work:
         error = np.linalg.norm(logits - expected[numbers % len(expected)], axis=1) / spread[numbers % len(expected)]
         if not error.max() < limit:
             raise SystemExit(f"{command}: a result is off by {error.max():.2g}.")
-        return json.loads(ended.stdout[ended.stdout.rindex("{") :]) | {"count": count, "whole": seconds}
+        return json.loads(ended.stdout[ended.stdout.rindex("{") :]) | {
+            "count": count,
+            "whole": seconds,
+            "error": np.median(error),
+        }
 
 
 def report(work: Work, sides: dict[str, Side], rounds: int) -> None:
@@ -82,7 +88,7 @@ def report(work: Work, sides: dict[str, Side], rounds: int) -> None:
     print(f"{work.name} of {work.kilobytes:,.0f} KB. Medians, and clserve's rate over each side's.")
     for side, each in runs.items():
         whole, ratio = np.median([run["whole"] for run in each]), np.median(rates["clserve run"] / rates[side])
-        rate = f"{np.median(rates[side]):7,.0f}/s once started {ratio:5.2f}x"
+        rate = f"{np.median(rates[side]):7,.0f}/s once started {ratio:5.2f}x, error {each[0]['error']:.2f}"
         print(f"  {side:15} {each[0]['count']:8,} in {whole:5.1f} s, {rate}", each[0].get("limited_by", ""), flush=True)
 
 
@@ -122,15 +128,15 @@ def main() -> None:
         export(module := network("ResNet-50"), (home := Path(scratch)) / "model.onnx")
         job_gpu_peers.save(module, home / "model.pt")
         jpegs = Work(home, "jpegs", 2000, count, partial(write_jpeg, (500, 375), 7, 96))
-        jpegs.job(*IMAGE_FLAGS, share=10)()  # fills the cache of programs
+        jpegs.job(*IMAGE_FLAGS, share=20)()  # fills the cache of programs
         if "jpegs" in options.parts:
             peers = {
-                "DataLoader": jpegs.peer("data-loader", 10, LIMIT),
-                "nvJPEG": jpegs.peer("nvjpeg", 5, NVJPEG_LIMIT),
+                "DataLoader": jpegs.peer("data-loader", 20, LIMIT),
+                "nvJPEG": jpegs.peer("nvjpeg", 10, np.inf),  # its pixels are not Pillow's
             }
             report(jpegs, {"clserve run": jpegs.job(*IMAGE_FLAGS), **peers}, rounds)
         if "photos" in options.parts:
-            photos = Work(home, "photos", 48, count // 40, partial(write_jpeg, (4000, 3000), 5, 92))
+            photos = Work(home, "photos", 32, count // 40, partial(write_jpeg, (4000, 3000), 5, 92))
             host = photos.job(*IMAGE_FLAGS, "--decoder=host", share=5)
             report(photos, {"clserve run": photos.job(*IMAGE_FLAGS), "--decoder host": host}, rounds)
         if "arrays" in options.parts:

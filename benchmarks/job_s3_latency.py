@@ -2,7 +2,7 @@
 
     python -m benchmarks.job_s3_latency [CHECKOUT]
 
-It needs SeaweedFS's `weed`, on its usual ports. With the folder of another checkout, it compares the two.
+With the folder of another checkout, it compares the two.
 """
 
 import argparse
@@ -15,9 +15,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -25,50 +26,53 @@ import pyarrow.parquet as pq
 from benchmarks.job_comparison import Run, compare, report
 from benchmarks.job_inputs import grainy_photo
 from clserve.bench.timing import timed
-from tests.jobs.scenarios import s3_store
 
 LATENCY = 0.05
 MODEL = "version: 1\nlayers: [{op: Normalize, mean: 0, std: 1}, {op: GlobalAvgPool}]\n"
 
 
+@cache
 def jpeg(number: int) -> bytes:
     grainy_photo(number, (64, 48), 7).save(file := io.BytesIO(), "JPEG")
     return file.getvalue()
 
 
-class Relay(asyncio.Protocol):
-    """One direction of a connection. It parses no HTTP, so that it leaves the cores to the job and the server."""
+class Server(asyncio.Protocol):
+    """One connection. It has only S3's HEAD, GET and listing, so that it leaves the cores to the job."""
 
-    def __init__(self, other: asyncio.Future | None = None) -> None:
-        self._other, self._own = other, asyncio.get_running_loop().create_future()
-        self._delay = 0 if other else LATENCY
+    def __init__(self, objects: dict[str, bytes]) -> None:
+        self._objects, self._received = objects, b""
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._own.set_result(transport)
-        if not self._other:
-            connecting = asyncio.get_running_loop().create_connection(
-                lambda: Relay(self._own), "127.0.0.1", s3_store.PORT
-            )
-            self._other = asyncio.ensure_future(_first(connecting))
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
 
     def data_received(self, data: bytes) -> None:
-        asyncio.get_running_loop().call_later(self._delay, self._with_other, lambda other: other.write(data))
+        *requests, self._received = (self._received + data).split(b"\r\n\r\n")
+        for request in requests:
+            method, target, _ = request.decode().split(maxsplit=2)
+            key, _, query = target.removeprefix("/data").lstrip("/").partition("?")
+            body = self._listing(dict(parse_qsl(query))) if query else self._objects.get(key)
+            head = f"HTTP/1.1 {'404 Not Found' if body is None else '200 OK'}\r\nContent-Length: {len(body or b'')}"
+            reply = f"{head}\r\n\r\n".encode() + (body or b"") * (method == "GET")
+            asyncio.get_running_loop().call_later(LATENCY, self._transport.write, reply)
 
-    def connection_lost(self, error: Exception | None) -> None:
-        asyncio.get_running_loop().call_later(LATENCY, self._with_other, lambda other: other.close())
+    def _listing(self, query: dict[str, str]) -> bytes:
+        keys = [key for key in self._objects if key.startswith(query.get("prefix", ""))]
+        end = (start := int(query.get("continuation-token", 0))) + int(query.get("max-keys", 1000))
+        entries = (
+            f"<Contents><Key>{key}</Key><Size>{len(self._objects[key])}</Size></Contents>" for key in keys[start:end]
+        )
+        more = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{end}</NextContinuationToken>" * (
+            end < len(keys)
+        )
+        count = f"<KeyCount>{len(keys[start:end])}</KeyCount>"
+        return f"<ListBucketResult>{count}{more}{''.join(entries)}</ListBucketResult>".encode()
 
-    def _with_other(self, action: Callable[[asyncio.Transport], None]) -> None:
-        self._other.add_done_callback(lambda other: action(other.result()))
 
-
-async def _first(pair: Awaitable[tuple]) -> object:
-    return (await pair)[0]
-
-
-def start_relay() -> str:
+def start_server(objects: dict[str, bytes]) -> str:
     """Returns its endpoint."""
     loop = asyncio.new_event_loop()
-    server = loop.run_until_complete(loop.create_server(Relay, "127.0.0.1", 0, backlog=4096))
+    server = loop.run_until_complete(loop.create_server(partial(Server, objects), "127.0.0.1", 0, backlog=4096))
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
@@ -77,7 +81,7 @@ def run(checkout: Path, home: Path, endpoint: str, count: int, readers: int | No
     shutil.rmtree(home / "out", ignore_errors=True)
     command = [sys.executable, "-m", "clserve", "run", "model.yaml", "s3://data/in", "out", "--address=local", "--json"]
     command += [f"--readers={readers}"] * bool(readers)
-    settings = {"AWS_ACCESS_KEY_ID": s3_store.KEY, "AWS_SECRET_ACCESS_KEY": s3_store.SECRET}
+    settings = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret"}
     settings |= {"AWS_ENDPOINT_URL": endpoint, "PYTHONPATH": str(checkout.absolute())}
     seconds, said = timed(partial(subprocess.check_output, command, cwd=home, env=os.environ | settings))
     table = pq.read_table(home / "out").sort_by("id")
@@ -89,23 +93,18 @@ def run(checkout: Path, home: Path, endpoint: str, count: int, readers: int | No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkout", type=Path, nargs="?")
-    parser.add_argument("--objects", type=int, default=6000)
+    parser.add_argument("--objects", type=int, default=12000)
     parser.add_argument("--readers", type=int)
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     checkouts = {"clserve run": Path(__file__).parents[1], "the other checkout": options.checkout}
 
-    server = s3_store.start_server()
-    try:
-        s3_store.wait_for(server)
-        s3_store.put({f"in/{number:06}.jpg": jpeg(number) for number in range(options.objects)})
-        with tempfile.TemporaryDirectory() as home:
-            Path(home, "model.yaml").write_text(MODEL)
-            arguments = Path(home), start_relay(), options.objects, options.readers
-            sides = {name: partial(run, folder, *arguments) for name, folder in checkouts.items() if folder}
-            report(f"{options.objects:,} objects", compare(sides, options.rounds, limit=1e-5))
-    finally:
-        server.kill()
+    endpoint = start_server({f"in/{number:06}.jpg": jpeg(number % 500) for number in range(options.objects)})
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "model.yaml").write_text(MODEL)
+        arguments = Path(home), endpoint, options.objects, options.readers
+        sides = {name: partial(run, folder, *arguments) for name, folder in checkouts.items() if folder}
+        report(f"{options.objects:,} objects", compare(sides, options.rounds, limit=1e-5))
 
 
 if __name__ == "__main__":
