@@ -18,7 +18,7 @@ from clserve.kernels.convert import convert
 from clserve.kernels.elementwise import copy
 from clserve.kernels.launch import Constant, Launch, Memory, NodeInfo
 from clserve.kernels.tensor import Tensor, dense_tensor, new_tensor, order_of, row_major
-from clserve.ops.spec import FLOAT32, FLOAT64, Layout, Spec, is_narrow_float
+from clserve.ops.spec import FLOAT32, FLOAT64, Layout, Spec, is_float, is_narrow_float
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _lower(builder: Builder, planner: OutputPlanner, node: Node, operands: list[
         raise UnsupportedModel(f"{node.layers[0]} needs float64 to be exact, and this device has none. Use the CPU")
     if not any(y.spec.size for y in node.outputs):
         return [new_tensor(y.spec, row_major(y.rank)) for y in node.outputs]
-    builder.node = NodeInfo(node.layers, node.primitive.flops(node.inputs, node.output))
+    builder.node = NodeInfo(node.layers, node.primitive.flops(node.inputs, node.output), _computes_in_integers(node))
     results = LOWERINGS[type(node.primitive)](builder, node.primitive, operands, *map(planner.output, node.outputs))
     return results if isinstance(results, list) else [results]
 
@@ -89,6 +89,11 @@ def _constant(x: Value) -> Tensor:
         return np.asarray(data, dtype)
 
     return dense_tensor(Constant((x.key, dtype), make), Spec(x.shape, dtype), row_major(x.rank))
+
+
+def _computes_in_integers(node: Node) -> bool:
+    steps = node.primitive.expression if isinstance(node.primitive, Elementwise) else ()
+    return not any(map(is_float, (node.inputs[0].dtype, *(step.dtype for step in steps))))
 
 
 def _computes_in_doubles(node: Node) -> bool:

@@ -64,6 +64,18 @@ class Epilogue(NamedTuple):
     dtype: np.dtype | None = None  # how the result must be stored; None leaves it to the target
 
 
+def chained(first: Epilogue, second: Epilogue) -> Epilogue:
+    """`second` takes the result of `first` as its accumulator."""
+    steps, operands, places = list(first.expression), list(first.operands), []
+    for operand in second.operands:
+        places.append(len(first.expression) - 1 if operand == "accumulator" else len(steps))
+        if operand != "accumulator":
+            steps.append(Step(OPERAND, (len(operands),), FLOAT32))
+            operands.append(operand)
+    append(steps, second.expression, places)
+    return Epilogue(tuple(steps), tuple(operands), second.dtype)
+
+
 def epilogue_of(activation: Activation | None) -> Epilogue:
     """No activation is a clamp too, so that it shares a program with the ReLUs."""
     if bounds := clamp_bounds(activation):
@@ -74,12 +86,11 @@ def epilogue_of(activation: Activation | None) -> Epilogue:
 
 
 def requantizing(low: int, high: int, zero_point: int, dtype: np.dtype) -> Epilogue:
-    """`clamp(round(accumulator) + zero_point, low, high)`. Float32 holds every step exactly."""
-    steps = [Step(OPERAND, (index,), FLOAT32) for index in range(4)]
-    steps += [Step("clamp", (0, 1, 2), FLOAT32), Step("round", (4,), FLOAT32), Step("add", (5, 3), FLOAT32)]
-    return Epilogue(
-        tuple(steps), ("accumulator", *map(float, (low - zero_point, high - zero_point, zero_point))), dtype
-    )
+    """`clamp(round(accumulator) + zero_point, low, high)`."""
+    numbers = map(float, (low - zero_point, high - zero_point, zero_point))
+    return Epilogue(call("quantize", [FLOAT32] * 4, FLOAT32), ("accumulator", *numbers), dtype)
 
 
 NO_EPILOGUE = epilogue_of(None)
+# For a convolution of integers: its accumulators as they are, without its scale and bias.
+INTEGER_SUMS = Epilogue((Step(OPERAND, (0,), FLOAT32),), ("accumulator",), np.dtype(np.int32))

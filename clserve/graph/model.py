@@ -190,6 +190,10 @@ def model_inputs(model: Model) -> list[InputSpec]:
     return model._specs
 
 
+def quantizes_dynamically(model: Model) -> bool:
+    return bool(model._network.quantizes_dynamically)
+
+
 def model_outputs(model: Model) -> list[str]:
     return list(model._network.outputs)
 

@@ -1,4 +1,5 @@
-"""What a node can be. Every layer and ONNX operator is traced into these, and each has a kernel or is a view.
+"""What a node can be. Every layer and ONNX operator is traced into these, and each has a kernel, is a view,
+or is rewritten by a pass.
 
 Shapes are in a node's values, not here. All inputs have the rank of the output, except `Reshape`'s, a
 `Gather`'s indices and a `GridSample`'s points.
@@ -12,7 +13,6 @@ import numpy as np
 
 from clserve.graph.expression import NO_EPILOGUE, Epilogue, Expression
 from clserve.graph.graph import Primitive, Value
-from clserve.ops import Quantization
 from clserve.ops.fields import Pair
 from clserve.ops.pad import Mode
 from clserve.ops.window import Axes
@@ -83,7 +83,20 @@ class Elementwise(Primitive):
     expression: Expression
 
 
-ReduceKind = Literal["sum", "product", "mean", "root_mean_square", "max"]
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Quantize(Primitive):
+    """`clamp(round(x / scale) + zero_point, low, high)`. The inputs are x, and a float scale and zero point."""
+
+    low: int
+    high: int
+
+
+@dataclass(frozen=True, eq=False)
+class Dequantize(Primitive):
+    """`(x - zero_point) * scale`. The inputs are x, the scale, and a zero point of x's dtype."""
+
+
+ReduceKind = Literal["sum", "product", "mean", "root_mean_square", "max", "min"]  # the last only of floats
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -216,9 +229,10 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolve(Primitive):
-    """`epilogue(scale * accumulator + bias)`. Inputs after the first are the epilogue's tensor operands.
+    """`epilogue(scale * accumulator + bias)`. The last inputs are the epilogue's tensor operands.
 
     `axes` starts with the channels. With no other it is a dense layer, and with one other the height is 1.
+    An 8-bit weight has zero points. If the input has one too, it has 8 bits, and the accumulator is an exact int32.
     """
 
     weight: Value  # OIHW, or IOHW if transposed
@@ -227,7 +241,9 @@ class Convolve(Primitive):
     window: Window = field(default_factory=Window)
     groups: int = 1
     epilogue: Epilogue = NO_EPILOGUE
-    quantization: Quantization | None = None
+    weight_zeros: tuple[int, ...] = ()  # one, or one for each output channel
+    input_zero: int | Literal["dynamic"] | None = None  # a dynamic one is the second input
+    integer_bias: np.ndarray | None = None  # int32, which the accumulator starts at
     input_affine: np.ndarray | None = None  # that of a `ScaleChannels` to apply to the input first
 
     @property
@@ -239,23 +255,44 @@ class Convolve(Primitive):
         return len(self.bias)
 
     @property
+    def is_integer(self) -> bool:
+        return self.input_zero is not None
+
+    @property
+    def has_dynamic_zero(self) -> bool:
+        return self.input_zero == "dynamic"
+
+    @property
     def filters_key(self) -> Hashable:
-        return self.weight.key, self.groups, self.window.transposed, self.quantization and self.quantization.weight[1]
+        return self.weight.key, self.groups, self.window.transposed, self.weight_zeros, self.is_integer
 
     def flops(self, inputs: Sequence[Value], output: Value) -> int:
         images, channels = (inputs[0], self.in_channels) if self.window.transposed else (output, self.out_channels)
         return 2 * images.spec.size // channels * self.weight.spec.size
 
     def filters(self) -> np.ndarray:
-        """The weight as OIHW, less its zero point."""
+        """The weight as OIHW floats, less its zero point."""
+        weight = self._oihw()
+        if self.weight_zeros:
+            return np.asarray(weight - np.array(self.weight_zeros, np.float32)[:, None, None, None])
+        return weight.astype(np.float32) if weight.dtype == np.float16 else weight
+
+    def signed_filters(self) -> np.ndarray:
+        """An 8-bit weight as OIHW int8, whose zero points are `signed_zeros`."""
+        weight = self._oihw()
+        return weight if weight.dtype == np.int8 else (weight ^ 128).view(np.int8)
+
+    @property
+    def signed_zeros(self) -> list[int]:
+        return [zero - 128 * (self.weight.dtype == np.uint8) for zero in self.weight_zeros]
+
+    def _oihw(self) -> np.ndarray:
         weight = self.weight.data
         assert weight is not None
         if self.window.transposed:
             grouped = weight.reshape(self.groups, -1, *weight.shape[1:])
             weight = grouped.swapaxes(1, 2).reshape(self.out_channels, -1, *self.window.size)
-        if self.quantization:
-            return np.asarray(weight - np.array(self.quantization.weight[1], np.int32)[:, None, None, None])
-        return weight.astype(np.float32) if weight.dtype == np.float16 else weight
+        return weight
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -10,6 +10,7 @@ from clserve.ops.spec import FLOAT16, FLOAT32
 
 Precision = Literal["fp32", "tf32", "fp16"]
 Family = Literal["simd", "tiled", "tensor_core", "depthwise"]
+Int8Instructions = Literal["avx512_vnni", "avx_vnni", "avx512", "avx2"]
 FP32_LIMIT, REDUCED_LIMIT = 1e-5, 2e-3  # of one layer's relative L2 error
 
 
@@ -25,6 +26,7 @@ class Target:
     compute_units: int
     tensor_cores: bool = False  # inline PTX with mma.sync, ldmatrix and cp.async
     warpgroups: bool = False  # and Hopper's wgmma
+    int8_instructions: Int8Instructions | None = None  # what inline assembly may use on a CPU
     doubles: bool = True  # float64 arithmetic
     parameter_bytes: int = 1024  # of one kernel's arguments
     precision: Precision = "fp32"

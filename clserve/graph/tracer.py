@@ -130,7 +130,7 @@ class Tracer:
             return self.apply("abs", x) if kind == "root_mean_square" else x
         if x.spec.size == 0:
             lowest = -math.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
-            nothing = {"sum": 0, "product": 1, "max": lowest}.get(kind, math.nan)
+            nothing = {"sum": 0, "product": 1, "max": lowest, "min": math.inf}.get(kind, math.nan)
             return self.expand(constant(nothing, x.dtype), shape)
         return self.emit(p.Reduce(tuple(sorted(axes)), kind=kind), [x], shape)
 
@@ -141,15 +141,22 @@ class Tracer:
 
     def matmul(self, a: Value, b: Value) -> Value:
         """Multiplies matrices, or stacks of them. A constant `b` makes it a dense layer."""
-        if a.shape[-1] != b.shape[-2]:
-            raise InputError(f"the shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
-        shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        shape = self.product_shape(a, b)
         if b.data is not None and b.rank == 2 and b.spec.size and is_narrow_float(b.dtype):
-            weight, outputs = self.reshape(self.transpose(b, (1, 0)), (*b.shape[::-1], 1, 1)), b.shape[1]
-            dense = p.Convolve((a.rank - 1,), weight=weight, scale=np.ones(outputs), bias=np.zeros(outputs))
-            return self.emit(dense, [a], shape)
+            return self.emit(self.dense(a, b), [a], shape)
         rank = len(shape)
         return self.emit(p.MatMul((rank - 2, rank - 1)), [self.with_rank(a, rank), self.with_rank(b, rank)], shape)
+
+    @staticmethod
+    def product_shape(a: Value, b: Value) -> tuple[int, ...]:
+        if a.shape[-1] != b.shape[-2]:
+            raise InputError(f"the shapes {a.shape} and {b.shape} cannot be multiplied as matrices")
+        return *broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
+
+    def dense(self, a: Value, b: Value) -> p.Convolve:
+        """The primitive that multiplies `a` by a constant matrix."""
+        weight, outputs = self.reshape(self.transpose(b, (1, 0)), (*b.shape[::-1], 1, 1)), b.shape[1]
+        return p.Convolve((a.rank - 1,), weight=weight, scale=np.ones(outputs), bias=np.zeros(outputs))
 
     def layer(self, op: Pad | Pooling | Normalize, x: Value) -> Value:
         y = infer(op, x.spec)

@@ -1,5 +1,7 @@
 """Any op as a graph, for inputs of given shapes. A single layer is a graph of one node."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from clserve.errors import InputError
@@ -60,9 +62,6 @@ def _convolve(tracer: Tracer, op: Convolution, x: Value, sums_only: bool = False
     (scale, bias), epilogue = scale_and_bias(op, fold_batch_norm=not sums_only), epilogue_of(op.activation)
     if sums_only:  # statistics are never measured on rounded values
         y, epilogue = Spec(y.shape, FLOAT32), NO_EPILOGUE._replace(dtype=FLOAT32)
-    if quantization := quantization_of(op):
-        scale = scale * multipliers(quantization)
-        epilogue = requantizing(*output_range(quantization, op.activation, y.dtype), quantization.output[1], y.dtype)
     size, before = (down.kernel, across.kernel), (down.before, across.before)
     primitive = p.Convolve(
         (1, 2, 3),
@@ -72,8 +71,18 @@ def _convolve(tracer: Tracer, op: Convolution, x: Value, sums_only: bool = False
         window=p.Window(size, op.stride, op.dilation, before, isinstance(op, Deconv)),
         groups=op.groups,
         epilogue=epilogue,
-        quantization=quantization,
     )
+    if quantization := quantization_of(op):
+        low, high = output_range(quantization, op.activation, y.dtype)
+        primitive = replace(
+            primitive,
+            scale=scale * multipliers(quantization),
+            bias=np.zeros_like(bias),
+            epilogue=requantizing(low, high, quantization.output[1], y.dtype),
+            weight_zeros=quantization.weight[1],
+            input_zero=quantization.input[1],
+            integer_bias=bias.astype(np.int32),
+        )
     return tracer.add(primitive, [x], y)[0]
 
 

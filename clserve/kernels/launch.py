@@ -84,6 +84,7 @@ class NodeInfo(NamedTuple):
 
     layers: tuple[str, ...] = ()
     flops: int = 0
+    is_integer: bool = False
 
 
 class Launch(NamedTuple):

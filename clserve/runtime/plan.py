@@ -20,7 +20,7 @@ from clserve.runtime.profile import LaunchProfile
 # The kernels that a profile lists under another name than their own.
 _FAMILIES = {"simd_pointwise": "simd", "simd_winograd": "simd", "depthwise_taps": "depthwise"}
 _FAMILIES |= {"arg_reduce": "locate", "normalize_rows": "rescale", "tma_gemm": "tensor_core"}
-_FAMILIES |= {"matmul_tensor_core": "matmul"}
+_FAMILIES |= {"matmul_tensor_core": "matmul", "simd_int8": "simd", "tensor_core_int8": "tensor_core"}
 _FAMILIES |= {f"attention_{form}": "attention" for form in ("simd", "tiled", "tensor_core")}
 
 
@@ -99,7 +99,8 @@ class Plan:
         for index, (step, program, time) in enumerate(zip(self._steps, self.programs, seconds, strict=True)):
             is_last = index + 1 == len(self._steps) or self._steps[index + 1].node is not step.node
             family = _FAMILIES.get(program.kernel_name, program.kernel_name)
-            rows.append(LaunchProfile(step.node.layers, family, time, step.node.flops * is_last, step.nbytes))
+            flops = step.node.flops * is_last
+            rows.append(LaunchProfile(step.node.layers, family, time, flops, step.nbytes, step.node.is_integer))
         return rows
 
     def enqueue(self, queue: cl.CommandQueue, buffers: Sequence[cl.Buffer]) -> list[cl.Event]:

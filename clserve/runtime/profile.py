@@ -15,6 +15,7 @@ class LaunchProfile:
     seconds: float
     flops: int  # of convolutions and matrix products
     bytes: int  # of the tensors and weights that it reads and writes
+    is_integer: bool = False  # it computes with integers, or only moves them
 
     @property
     def gflops(self) -> float:
@@ -48,15 +49,15 @@ class Profile:
         from rich.table import Column, Table
         from rich.text import Text
 
-        names = Column("Layers", overflow="fold"), Column("Family", no_wrap=True)
+        names = Column("Layers", overflow="fold"), Column("Family", no_wrap=True), Column("Type", no_wrap=True)
         figures = (Column(title, justify="right", no_wrap=True) for title in ("us", "Share", "GFLOP/s", "GB/s"))
         table = Table(*names, *figures, box=None, pad_edge=False)
         total = self.seconds or 1
         for row in self:
             speeds = f"{row.gflops:,.1f}" if row.flops else "", f"{row.gbps:,.1f}"
             times = f"{row.seconds * 1e6:,.0f}", f"{row.seconds / total:.1%}"
-            table.add_row(Text(_summary(row.layers)), row.family, *times, *speeds)
-        table.add_row(f"{len(self)} launches", "", f"{self.seconds * 1e6:,.0f}", style="bold")
+            table.add_row(Text(_summary(row.layers)), row.family, "int" if row.is_integer else "float", *times, *speeds)
+        table.add_row(f"{len(self)} launches", "", "", f"{self.seconds * 1e6:,.0f}", style="bold")
         return table
 
     def __repr__(self) -> str:

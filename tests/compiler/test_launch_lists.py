@@ -15,6 +15,7 @@ from clserve.compiler.memory_planning import share_scratch
 from clserve.compiler.registry import LOWERINGS
 from clserve.graph.graph import Primitive
 from clserve.graph.onnx.importer import Network
+from clserve.graph.primitives import Dequantize, Quantize
 from clserve.graph.target import Target
 from clserve.graph.tracing import graph_of
 from clserve.kernels.launch import Launch, Memory, divisor
@@ -70,7 +71,7 @@ def test_no_size_is_compiled_in(target, layout):
 
 
 def test_every_primitive_has_a_lowering():
-    assert set(LOWERINGS) == set(Primitive.__subclasses__())
+    assert {*LOWERINGS, Quantize, Dequantize} == set(Primitive.__subclasses__())  # a pass spells out those two
 
 
 @pytest.mark.parametrize(("target", "expected"), [(CPU, False), (GPU, False), (NVIDIA, True)])

@@ -9,7 +9,10 @@ from onnx.backend.test.loader import load_model_tests
 
 import clserve
 from clserve.graph.onnx.operators import OPERATORS
+from clserve.graph.onnx.quantized.rewriting import REWRITTEN
 from tests.support.guarded import session
+
+SUPPORTED = {*OPERATORS, *REWRITTEN}
 
 
 @functools.cache
@@ -20,7 +23,7 @@ def cases():
     return {
         case.name: case
         for case in every
-        if "_expanded" not in case.name and len(case.model.graph.node) == 1 and operator_of(case) in OPERATORS
+        if "_expanded" not in case.name and len(case.model.graph.node) == 1 and operator_of(case) in SUPPORTED
     }
 
 

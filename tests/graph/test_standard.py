@@ -8,8 +8,7 @@ import onnx
 import pytest
 
 from clserve import Error
-from clserve.graph.onnx.operators import OPERATORS
-from tests.graph.standard_cases import cases, check, operator_of
+from tests.graph.standard_cases import SUPPORTED, cases, check, operator_of
 
 pytestmark = pytest.mark.full
 PAGE = (Path(__file__).parents[2] / "docs/onnx.md").read_text(encoding="utf-8")
@@ -25,7 +24,7 @@ def excepted():
     return {pattern: fnmatch.filter(cases(), pattern) for pattern in patterns}
 
 
-@pytest.mark.parametrize("operator", sorted(filter(onnx.defs.has, OPERATORS)))
+@pytest.mark.parametrize("operator", sorted(filter(onnx.defs.has, SUPPORTED)))
 def test_every_case_passes_unless_the_page_says_why_not(operator):
     own = {name: case for name, case in cases().items() if operator_of(case) == operator}
     assert own
@@ -48,4 +47,4 @@ def test_the_exceptions_are_few():
 
 def test_the_page_lists_the_operators():
     rows = (line.split("|")[2] for line in section("Operators").splitlines() if line.startswith("| "))
-    assert sorted(name for row in rows for name in re.findall(r"`([\w.]+)`", row)) == sorted(OPERATORS)
+    assert sorted(name for row in rows for name in re.findall(r"`([\w.]+)`", row)) == sorted(SUPPORTED)

@@ -34,6 +34,9 @@ def layers():
         (1, 4, 2, 3),
         "u1",
     )
+    signed = ops.Quantization(input=(0.02, -7), weight=(0.01, 0), output=(2, 5))
+    yield ops.Conv(weight=weight(5, 19, 2, 2, dtype="i1"), padding=1, quantization=signed), (1, 19, 2, 3), "i1"
+    yield ops.Conv(weight=weight(6, 1, 3, 3, dtype="u1"), groups=6, padding=1, quantization=signed), (1, 6, 3, 4), "i1"
     wide = ops.Conv(weight=weight(16, 16, 3, 3), padding=1)
     yield ops.Sequential(ops.Conv(weight=weight(16, 8, 1, 1), stride=2), wide), (1, 8, 13, 15), "f4"
     yield ops.Conv(weight=weight(12, 1, 3, 3), groups=12, padding=2, stride=2), (2, 12, 4, 7), "f4"

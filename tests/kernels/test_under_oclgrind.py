@@ -42,7 +42,13 @@ def test_every_portable_kernel_is_clean(simulate):
         assert (done.returncode, log) == (0, ""), done.stderr
         ran.update(done.stdout.split())
     kernels = {path.stem for path in (ROOT / "clserve/kernels").rglob("*.cl") if "\nKERNEL " in path.read_text()}
-    assert kernels - ran == {"tensor_core", "tma_gemm", "attention_tensor_core", "matmul_tensor_core"}
+    assert kernels - ran == {
+        "tensor_core",
+        "tensor_core_int8",
+        "tma_gemm",
+        "attention_tensor_core",
+        "matmul_tensor_core",
+    }
 
 
 @pytest.mark.parametrize(

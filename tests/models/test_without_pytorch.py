@@ -34,3 +34,14 @@ def test_minilm_embeds_a_csv(backend, command, tmp_path, monkeypatch):
     assert table["url"].to_pylist() == ["000", "001", "002"]
     np.testing.assert_allclose(found, list(with_onnxruntime(TEXTS)), rtol=0, atol=1e-5)
     assert cat @ kitten > 0.5 > 0.2 > cat @ rates
+
+
+def test_quantized_minilm_embeds_a_csv_and_says_that_rows_affect_each_other(backend, command, tmp_path):
+    (tmp_path / "in.csv").write_text("text\n" + "".join(f'"{text}"\n' for text in TEXTS))
+    model, flags = "onnx/model_quantized.onnx", ("--input-column", "text", "--pooling", "mean", "--normalize")
+    model_file(REPOSITORY, model)
+    ended = command(f"{repository(REPOSITORY)[0]}/{model}", "in.csv", "out", *flags)
+    assert ended.exit_code == 0
+    assert "is dynamically quantized" in " ".join(ended.output.split())
+    found = np.array(pq.read_table(tmp_path / "out").sort_by("id")["embedding"].to_pylist())
+    assert (found * list(with_onnxruntime(TEXTS))).sum(1).min() > 0.98

@@ -67,8 +67,10 @@ class GraphBuilder:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)
 
 
-def run_onnx_runtime(model: onnx.ModelProto, *inputs):
+def run_onnx_runtime(model: onnx.ModelProto, *inputs, optimised=True):
     options = onnxruntime.SessionOptions()
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)})

@@ -26,14 +26,14 @@ if TYPE_CHECKING:
 SHAPE_ARITHMETIC = {"Abs", "Add", "Ceil", "Clip", "Div", "Equal", "Floor", "Max", "Min", "Mod", "Mul", "Neg", "Pow"}
 SHAPE_ARITHMETIC |= {"Cast", "CastLike", "If", "Range", "Reciprocal", "ReduceProd", "Round", "Sqrt", "Sub", "Where"}
 SHAPE_ARITHMETIC |= {"Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice"}
-SHAPE_ARITHMETIC |= {"Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+SHAPE_ARITHMETIC |= {"Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "DequantizeLinear"}
 # Operators whose names start so are random, or work on other things than tensors.
 _NEVER = "Random", "Bernoulli", "Multinomial", "Dropout", "Loop", "Scan", "Sequence", "SplitToSequence", "Optional"
 # These are traced as for a device, and their primitives run in NumPy. ONNX's reference evaluator is slower, copies
 # broadcast arrays, and gets some cases wrong, mostly in older opsets.
 _TRACED = {"Concat", "ConstantOfShape", "CumSum", "Expand", "Flatten", "Gather", "GatherND", "Identity", "If"}
 _TRACED |= {"Reshape", "Resize", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-_FOLDED_BY_TRACING = "CastLike", "Pad"  # given constants, their traces return constants
+_FOLDED_BY_TRACING = "CastLike", "DequantizeLinear", "Pad"  # given constants, their traces return constants
 # The reference evaluator is not trusted with operators whose names end so.
 _DEVICE_ONLY = "Softmax", "Hardmax", "Resize", "Upsample", "Conv", "ConvTranspose", "Pool", "LRN", "GroupNormalization"
 # Before these opsets the operators meant something else, and the evaluator knows only what they mean now.
@@ -45,12 +45,14 @@ _TRUSTED_OPSET = 14  # a whole model is converted to at least this, since its vi
 def can_evaluate(node: OnnxNode) -> bool:
     if node.kind == "GridSample" and node.get("padding_mode") == "border" and "cubic" in node.get("mode", ""):
         return False  # the evaluator clamps the point, and the kernel each tap
+    if node.weight_scales:
+        return False
     return node.version is not None and not node.kind.startswith(_NEVER) and not node.kind.endswith(_DEVICE_ONLY)
 
 
 def may_fold(node: OnnxNode) -> bool:
     """Whether `evaluate` is worth trying, for a node that could also run on the device."""
-    return node.kind in OPERATORS and (node.kind in _TRACED or can_evaluate(node))
+    return node.kind in OPERATORS and not node.weight_scales and (node.kind in _TRACED or can_evaluate(node))
 
 
 def evaluate(node: OnnxNode, inputs: Sequence[Value | None], optional: bool) -> list[Value] | None:

@@ -13,6 +13,8 @@ from clserve.graph.onnx.branches import deciding_comparisons, flatten
 from clserve.graph.onnx.node import FIRST_OPSET, OnnxNode, known, standard_opset, version_of
 from clserve.graph.onnx.operators import OPERATORS
 from clserve.graph.onnx.operators.arithmetic import TRAINING_DROPOUT, is_training
+from clserve.graph.onnx.quantized.rewriting import rewrite_quantized
+from clserve.graph.onnx.quantized.weights import keep_weights_quantized
 from clserve.graph.onnx.refusals import Refusals
 from clserve.graph.onnx.signature import signature, tensor_info
 from clserve.graph.onnx.validation import check_nodes
@@ -32,11 +34,15 @@ class Network:
         self.signature = signature(proto.graph, weights)
         self._refusals = Refusals()
         weights = dict(weights)
-        self._nodes = _needed(flatten(proto.graph, opset, weights), self.outputs)
+        self._nodes = rewrite_quantized(_needed(flatten(proto.graph, opset, weights), self.outputs))
         self._constants = {name: constant(x, FLOAT32 if x.dtype == FLOAT64 else None) for name, x in weights.items()}
         declared = [entry for entry in proto.graph.input if entry.name not in weights]
         check_nodes(self._nodes, {*weights, *(entry.name for entry in declared)}, self.outputs, proto.ir_version)
+        self._fold_constants(but="DequantizeLinear")
+        keep_weights_quantized(self._nodes, self._constants)
+        self._nodes = _needed(self._nodes, self.outputs)
         self._fold_constants()
+        self.quantizes_dynamically = any(node.kind == "DynamicQuantizeLinear" for node in self._nodes)
         parameters = self._find_parameters({entry.name for entry in declared})
         self._exact = doubles.mark_exact(self._nodes)
         self.inputs = [spec for entry in declared if (spec := self._input_spec(entry, entry.name in parameters))]
@@ -84,7 +90,7 @@ class Network:
             raise InputError(f"a tensor has more than {MAX_RANK} axes")
         return results
 
-    def _fold_constants(self) -> None:
+    def _fold_constants(self, but: str = "") -> None:
         remaining, skipped = [], set[str]()
         for node in self._nodes:
             if _is_skipped(node, self._constants):
@@ -93,7 +99,8 @@ class Network:
             if node.kind == "If":
                 node.inputs[:] = ["" if name in skipped else name for name in node.inputs]
             results = None
-            if constants.can_evaluate(node) and all(name in self._constants for name in node.inputs if name):
+            is_foldable = constants.can_evaluate(node) and node.kind != but
+            if is_foldable and all(name in self._constants for name in node.inputs if name):
                 inputs = [self._constants.get(name) for name in node.inputs]
                 try:
                     results = constants.evaluate(node, inputs, optional=node.kind in OPERATORS)

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from onnx import NodeProto, OperatorSetIdProto, TensorProto, defs, helper, numpy_helper
 
 from clserve.graph.graph import Value
+from clserve.graph.primitives import Convolve
 from clserve.ops.spec import FLOAT32, FLOAT64
 
 FIRST_OPSET = 7
@@ -45,7 +47,20 @@ class Guard(NamedTuple):
     value: bool
 
 
+class WeightScales(NamedTuple):
+    """Of an 8-bit weight: one of each, or one for each output channel."""
+
+    scales: np.ndarray
+    zeros: np.ndarray
+
+    def applied(self, conv: Convolve) -> Convolve:
+        """The groups of a transposed convolution share them."""
+        scales, zeros = (np.resize(each, conv.out_channels) for each in self)
+        return replace(conv, scale=conv.scale * scales, weight_zeros=tuple(zeros.tolist()))
+
+
 class OnnxNode:
+    weight_scales: WeightScales | None = None  # then its weight is the codes
     is_exact = False  # an integer or a comparison depends on it, so its doubles stay doubles
     feeds_wide_integer = False
 
@@ -60,7 +75,11 @@ class OnnxNode:
         self.data_inputs = self.inputs[:1] if self.kind == "CastLike" else self.inputs  # its second gives only a type
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.proto.name or next(iter(self.outputs), '')!r}"
+        return f"{self.kind} {self.name!r}"
+
+    @property
+    def name(self) -> str:
+        return self.proto.name or next(iter(self.outputs), "")
 
     @functools.cached_property
     def _attributes(self) -> dict[str, Any]:

@@ -9,7 +9,6 @@ _NODES_NAMED = 2
 _LOOP = "Export a Python loop of fixed length, which the exporter unrolls, or export one step and call it repeatedly"
 _RECURRENT = "Export the steps unrolled for a fixed length, as with torch.nn.{}Cell in a Python loop"
 _RANDOM = "Call model.eval() before the export, or pass the random numbers as an input"
-_QUANTIZED = 'Use the float model, with precision="fp16" on a GPU'
 _FILTER = (
     "Its shape depends on the data. Use torch.where or torch.topk instead, or return the mask and apply it afterwards"
 )
@@ -29,9 +28,7 @@ _ADVICE = {
         ("Sequence", "SplitToSequence", "ConcatFromSequence"), "Export lists of tensors with a fixed length"
     ),
     **dict.fromkeys(("Random", "Bernoulli", "Multinomial"), _RANDOM),
-    **dict.fromkeys(
-        ("QuantizeLinear", "DequantizeLinear", "DynamicQuantize", "QLinear", "ConvInteger", "MatMulInteger"), _QUANTIZED
-    ),
+    **dict.fromkeys(("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4"), "Use the 8-bit or the float model"),
     "com.microsoft.nchwc.": "ONNX Runtime writes it for one kind of CPU. Save at ORT_ENABLE_EXTENDED, "
     "or use the original",
     "com.microsoft.": "Use the model as it was before ONNX Runtime optimised it",

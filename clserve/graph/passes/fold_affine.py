@@ -28,7 +28,7 @@ def _rounds(node: Node) -> bool:
     """Whether its result can depend on an input's last bit, in which `x / 3` and `x * (1 / 3)` differ."""
     if not isinstance(node.primitive, Elementwise):
         return False
-    return node.primitive.expression[-1].function in ("floor", "ceil", "round", "fmod") or not is_float(
+    return node.primitive.expression[-1].function in ("floor", "ceil", "round", "fmod", "quantize") or not is_float(
         node.output.dtype
     )
 
@@ -52,7 +52,7 @@ def _folded(rounded: set[Value], source: Node, node: Node) -> Node | None:
                 scale, bias = (conv.scale, conv.bias - values) if comes_first else (-conv.scale, values - conv.bias)
             case "multiply":
                 scale, bias = conv.scale * values, conv.bias * values
-            case "divide" if comes_first and node.output not in rounded:
+            case "divide" if comes_first and (conv.is_integer or node.output not in rounded):
                 scale, bias = conv.scale / values, conv.bias / values
             case _:
                 return None

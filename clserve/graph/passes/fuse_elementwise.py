@@ -4,8 +4,9 @@ from collections import Counter
 
 from clserve.graph.expression import OPERAND, Step, append
 from clserve.graph.graph import Graph, Node, Value, joined
-from clserve.graph.primitives import Elementwise
+from clserve.graph.primitives import Convolve, Elementwise
 from clserve.graph.target import Target
+from clserve.ops.quantization import QUANTIZED_DTYPES
 
 _OPERAND_BYTES = 80  # of a kernel's arguments, with a share of those that it has anyway
 _MOST_OPERANDS = 16
@@ -15,10 +16,15 @@ _MOST_STEPS = 64
 def fuse_elementwise(graph: Graph, target: Target) -> Graph:
     readers, nodes = graph.readers(), dict[Value, Node]()
     most_operands = min(target.parameter_bytes // _OPERAND_BYTES, _MOST_OPERANDS)
+    sums = {node.output for node in graph.nodes if isinstance(node.primitive, Convolve) and node.primitive.is_integer}
+
+    def can_fuse(source: Node, node: Node) -> bool:
+        # The codes of an integer layer stay apart, so that it stores them if its epilogue cannot take what follows.
+        requantizes = source.output.dtype in QUANTIZED_DTYPES and not sums.isdisjoint(source.inputs)
+        return not requantizes and _fusable(source, node, readers, most_operands)
+
     for node in graph.nodes:
-        while source := next(
-            (nodes[x] for x in node.inputs if x in nodes and _fusable(nodes[x], node, readers, most_operands)), None
-        ):
+        while source := next((nodes[x] for x in node.inputs if x in nodes and can_fuse(nodes[x], node)), None):
             readers.subtract(set(source.inputs) & set(node.inputs))
             del nodes[source.output]
             node = _fused(source, node)

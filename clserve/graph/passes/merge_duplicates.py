@@ -6,7 +6,15 @@ from clserve.graph import primitives as p
 from clserve.graph.graph import Graph, Value
 from clserve.graph.target import Target
 
-_COMPARABLE = p.Elementwise, p.Expand, p.Reshape, p.Slice, p.Transpose  # their fields are hashable
+_COMPARABLE = (
+    p.Elementwise,
+    p.Expand,
+    p.Reshape,
+    p.Slice,
+    p.Transpose,
+    p.Quantize,
+    p.Dequantize,
+)  # their fields are hashable
 
 
 def merge_duplicates(graph: Graph, target: Target) -> Graph:

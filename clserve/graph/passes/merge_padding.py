@@ -16,7 +16,7 @@ def _merged(source: Node | None, node: Node) -> Node:
     conv = node.primitive
     if not (source and isinstance(pad := source.primitive, PadOrCrop)):
         return node
-    if not isinstance(conv, Convolve) or len(conv.axes) != 3 or conv.window.transposed or conv.quantization:
+    if not isinstance(conv, Convolve) or len(conv.axes) != 3 or conv.window.transposed or conv.is_integer:
         return node
     pairs, x = pad.pairs, source.inputs[0]
     adds_zeros = pad.mode == "constant" and pad.fill == 0 and min(map(min, pairs)) >= 0

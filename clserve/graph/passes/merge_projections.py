@@ -36,8 +36,9 @@ def merge_projections(graph: Graph, target: Target) -> Graph:
     siblings = defaultdict[Value, list[Node]](list)
     for node in graph.nodes:
         conv = node.primitive
-        is_plain = isinstance(conv, Convolve) and len(conv.axes) == 1 and conv.epilogue == NO_EPILOGUE
-        if is_plain and node.output.shape[-1] % _ALIGNMENT == 0 and node.output not in graph.outputs:
+        is_plain = isinstance(conv, Convolve) and conv.epilogue == NO_EPILOGUE and not conv.weight_zeros
+        is_dense = len(conv.axes) == 1 and node.output.shape[-1] % _ALIGNMENT == 0
+        if is_plain and is_dense and node.output not in graph.outputs:
             siblings[node.inputs[0]].append(node)
     replacements = dict[Value, list[Node]]()
     for group in (group for group in siblings.values() if len(group) > 1):

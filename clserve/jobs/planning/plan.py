@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from clserve.errors import InputError
+from clserve.graph.model import Model, quantizes_dynamically
 from clserve.jobs.combinations import check_complete
 from clserve.jobs.output.manifest import Manifest, version_for
 from clserve.jobs.output.writer import Encoding
@@ -21,10 +22,16 @@ from clserve.jobs.spec import JobSpec, changed_fields
 from clserve.jobs.transforms.adapter import AdaptedOp, InputAdapter
 from clserve.jobs.transforms.batching import BatchReader, RowSchema, ShapeBatcher
 from clserve.jobs.transforms.columns import OutputSchema
+from clserve.ops.interface import layers_of
 
 logger = logging.getLogger(__name__)
 
 # The fields that change the results, if they are not at their defaults.
+_MIXES_ROWS = "%r may mix the rows of a batch, so a result can depend on its neighbours."
+_DYNAMIC = (
+    "%r is dynamically quantized, so each batch has its own scales. A row's result then varies a little with its "
+    "neighbours, and so with --batch-size and where a job resumes. --batch-size 1 or static quantization avoids that."
+)
 _SETTINGS = {"resize", "crop", "interpolation", "mean", "std", "model_layout", "input_layout", "id_column"}
 _SETTINGS |= {"top_k", "images", "image_range", "precision"}
 _SETTINGS |= {"crop_offset", "max_side", "letterbox", "softmax", "normalize", "pooling", "argmax"}
@@ -86,7 +93,8 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     planner = ReadingPlanner(spec, source, preprocessing, adapted, reader, batcher)
     settings = _settings(spec, model, source) | described | preprocessing.settings
     if not adapter.op.rows_independent and not fixed_rows:
-        logger.warning("%r may mix the rows of a batch, so a result can depend on its neighbours.", model.op.label)
+        is_dynamic = any(isinstance(each, Model) and quantizes_dynamically(each) for each in layers_of(model.op))
+        logger.warning(_DYNAMIC if is_dynamic else _MIXES_ROWS, model.op.label)
         settings["batch_size"] = planner.usual_batch_size()
     settings = json.loads(json.dumps(settings))  # as they will be read back
     manifest = Manifest(

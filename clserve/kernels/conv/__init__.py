@@ -3,13 +3,17 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
+from clserve.graph.expression import INTEGER_SUMS
+from clserve.graph.graph import constant
 from clserve.graph.primitives import Convolve
 from clserve.graph.target import Family, Target
 from clserve.kernels.builder import Builder, Output, TileChoice
-from clserve.kernels.conv import depthwise, simd, tensor_core, tiled
-from clserve.kernels.conv.problem import ConvProblem
+from clserve.kernels.conv import depthwise, simd, space_to_depth, tensor_core, tiled
+from clserve.kernels.conv.problem import ConvProblem, padding_length
 from clserve.kernels.convert import convert, convert_pixels, pitched
-from clserve.kernels.epilogue import bind_epilogue
+from clserve.kernels.epilogue import BoundEpilogue, bind_epilogue
 from clserve.kernels.tensor import NCHW, NHWC, Order, Tensor, channels_last, new_tensor, row_major
 from clserve.ops.spec import FLOAT32, Spec
 
@@ -31,7 +35,7 @@ def choose_family(conv: Convolve, target: Target) -> Family:
     if target.family and applies[target.family]:
         return target.family
     applies["depthwise"] &= conv.out_channels < _DENSE_MULTIPLIER * conv.groups
-    if target.precision == "fp32":
+    if target.precision == "fp32" and not conv.is_integer:
         applies["tensor_core"] &= conv.weight.spec.size >= _FEWEST_3XTF32_PRODUCTS * conv.out_channels
     return next(family for family, fits in applies.items() if fits)
 
@@ -40,27 +44,55 @@ def convolve(builder: Builder, conv: Convolve, inputs: list[Tensor], y: Output) 
     """The result has its channels last, unless the family can write the caller's NCHW and so save a pass over it."""
     family, rank = choose_family(conv, builder.target), len(y.spec.shape)
     order = row_major(rank) if len(conv.axes) == 1 else channels_last(rank)
-    x = _input_images(builder, conv, inputs[0], order, family)
-    epilogue = bind_epilogue(builder, conv.epilogue, inputs[1:], y.spec, order)
+    if family == "tensor_core" and space_to_depth.applies(conv, inputs[0]):
+        conv, x = space_to_depth.rearranged(builder, conv, inputs[0])
+    else:
+        x = _input_images(builder, conv, inputs[0], order, family)
+    epilogue = bind_epilogue(builder, conv.epilogue, inputs[1 + conv.has_dynamic_zero :], y.spec, order)
     y = epilogue.stored(y)
-    is_planar = family == "simd" and len(conv.axes) == 3 and y.final_order == NCHW and not epilogue.operands
+    is_planar = family == "simd" and len(conv.axes) == 3 and y.final_order == NCHW
+    is_planar &= not (epilogue.operands or conv.is_integer)
     result = y.allocate(NCHW) if is_planar else builder.allocate_pitched(y, order)
-    problem, kernels = ConvProblem(conv, x, _as_images(conv, result), epilogue, is_planar), _FAMILIES[family]
+    problem = ConvProblem(conv, x, _as_images(conv, result), epilogue, is_planar)
+    if conv.has_dynamic_zero:
+        zero = Tensor(inputs[1].memory, Spec((padding_length(conv),), x.dtype), (0,), inputs[1].offset)
+        problem = replace(problem, input_zeros=convert(builder, zero, (0,)))
+    if conv.is_integer and family in ("simd", "tensor_core"):
+        problem = replace(problem, dot_products=True)
+        if any(conv.signed_zeros):
+            problem = replace(problem, window_sums=_window_sums(builder, family, problem))
+    _launch(builder, family, problem)
+    return result
+
+
+def _launch(builder: Builder, family: Family, problem: ConvProblem) -> None:
+    kernels = _FAMILIES[family]
 
     def launch(builder: Builder, tile: object, output: Tensor) -> None:
         kernels.launch(builder, problem if output is problem.y else replace(problem, y=output), tile)
 
     key = f"{family} {builder.target.precision} {problem.description}"
-    builder.choose(TileChoice(key, kernels.space(problem, builder.target), launch, (x, *epilogue.operands), problem.y))
-    return result
+    builder.choose(TileChoice(key, kernels.space(problem, builder.target), launch, problem.inputs, problem.y))
+
+
+def _window_sums(builder: Builder, family: Family, problem: ConvProblem) -> Tensor:
+    """The sum of each group's inputs under each window, as a convolution with weights of 1."""
+    conv, (images, _, *sizes) = problem.conv, problem.y.shape
+    channels = (conv.in_channels, 1) if conv.window.transposed else (conv.groups, conv.in_channels // conv.groups)
+    ones, unused = constant(np.ones((*channels, *conv.window.size), np.int8)), np.zeros(conv.groups)
+    conv = replace(conv, weight=ones, weight_zeros=(0,), scale=unused, bias=unused, integer_bias=None)
+    sums = new_tensor(Spec((images, conv.groups, *sizes), np.dtype(np.int32)), NHWC)
+    summing = replace(problem, conv=replace(conv, epilogue=INTEGER_SUMS), y=sums, epilogue=BoundEpilogue(INTEGER_SUMS))
+    _launch(builder, family, summing)
+    return sums
 
 
 def _input_images(builder: Builder, conv: Convolve, x: Tensor, order: Order, family: Family) -> Tensor:
     dtype, spare = x.dtype if conv.input_affine is None else builder.target.inner_float, 0
     if family == "tensor_core":
-        dtype = builder.target.inner_float
+        dtype = dtype if conv.is_integer else builder.target.inner_float
         spare = tensor_core.spare_channels(conv, dtype)
-    elif family == "simd" and not conv.quantization:
+    elif family == "simd" and not conv.is_integer:
         dtype = FLOAT32  # widening halves once is cheaper than in the inner loop
     if conv.input_affine is None and not spare:
         return _as_images(conv, pitched(builder, x, order, dtype))

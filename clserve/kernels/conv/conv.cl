@@ -18,7 +18,7 @@ typedef struct {
     divisor rows, columns;
     uint phases_down;
     divisor phases_across;
-    int input_zero;  // the zero point, where the layer is quantized
+    uint phase_offsets, has_input_zero;  // for integers: the length of a phase's `offsets`; whether padding may not be 0
 } geometry;
 
 typedef struct {
@@ -67,22 +67,22 @@ FUNCTION int output_pixel(uint position, uint phase_index, const geometry g) {
 FUNCTION uint output_offset(uint pixel, const geometry g) { return g.out_offset + pixel * g.out_pitch; }
 
 #if QUANTIZED
-#define CENTRED(input, g) ((input) - (g).input_zero)
+#include "conv/integers.cl"
 #else
-#define CENTRED(input, g) (input)
-#endif
-
-#if QUANTIZED
-#define AFFINE(sum, scale, bias) (CONVERT(float, (sum) + (bias)) * (scale))
-#else
+#define WEIGHT_TYPE float
+#define CENTRED(input) (input)
+#define FIRST_SUM(phase, at) 0
+#define WIDENED_WEIGHTS(weights, at) (weights)
 #define AFFINE(sum, scale, bias) ((sum) * (scale) + (bias))
 #endif
 // `at` is the accumulator's channel in the weights, whose groups are padded to whole tiles.
-#define SCALED(sum, at) AFFINE(sum, READ(float, scales + (at)), READ(VALUE, biases + (at)))
+#define SCALED(sum, at) AFFINE(sum, READ(float, scales + (at)), READ(float, biases + (at)))
 #define FINISH(sum, at, pixel, channel, count, aligned) \
     apply_epilogue(SCALED(sum, at), pixel, channel, count, aligned, 0.0f, EPILOGUE)
 
+#define INTEGER_PARAMETER(type, name) global const type *restrict name,
 #define CONV_PARAMETERS(weight_type) \
     global const IN_TYPE *restrict x, global OUT_TYPE *restrict y, global const weight_type *restrict weights, \
-    global const float *restrict scales, global const VALUE *restrict biases, const geometry g, EPILOGUE_PARAMETERS
+    global const float *restrict scales, global const float *restrict biases, INTEGER_BUFFERS(INTEGER_PARAMETER) \
+    const geometry g, EPILOGUE_PARAMETERS
 #define TABLE_PARAMETERS global const phase *restrict phases, global const tap *restrict taps

@@ -15,7 +15,7 @@
 #define WEIGHT_AT(tap) ((tap) * channels + channel)
 #endif
 
-KERNEL depthwise(CONV_PARAMETERS(VALUE), global const IN_TYPE *restrict zeros, const divisor bands,
+KERNEL depthwise(CONV_PARAMETERS(WEIGHT_TYPE), global const IN_TYPE *restrict zeros, const divisor bands,
                  const divisor strips, const grid work) {
     // Dense tensors have a program of their own, without the offsets and the second pitch.
     const size_t channels = g.out_channels, out_pitch = IN_PLACE ? g.out_pitch : channels;
@@ -47,19 +47,19 @@ KERNEL depthwise(CONV_PARAMETERS(VALUE), global const IN_TYPE *restrict zeros, c
                     PREFETCH(y + target + (r * g.out_width + COLUMNS) * out_pitch + channel * COLUMNS + i);
 #endif
             // These are read once and early. Behind the stores' branches, they would cost a GPU a third more time.
-            const floats scale = READ(float, scales + channel);
-            const values bias = READ(VALUE, biases + channel);
+            const floats scale = READ(float, scales + channel), bias = READ(float, biases + channel);
             values acc[ROWS][COLUMNS];
-            UNROLL for (int i = 0; i < ROWS * COLUMNS; i++) acc[i / COLUMNS][i % COLUMNS] = 0;
+            UNROLL for (int i = 0; i < ROWS * COLUMNS; i++) acc[i / COLUMNS][i % COLUMNS] = FIRST_SUM(0, channel);
 
             UNROLL for (int j = 0; j < INPUT_ROWS; j++) {
                 values inputs[INPUT_COLUMNS];
-                UNROLL for (int i = 0; i < INPUT_COLUMNS; i++) inputs[i] = CENTRED(load(from[j][i] + channel), g);
+                UNROLL for (int i = 0; i < INPUT_COLUMNS; i++) inputs[i] = CENTRED(load(from[j][i] + channel));
                 UNROLL for (int r = 0; r < ROWS; r++) {
                     const int ky = j - r * STRIDE_Y;
                     UNROLL for (int kx = 0; kx < WINDOW_X; kx++) {
                         if (ky < 0 || ky >= WINDOW_Y) continue;
-                        const values weight = READ(VALUE, weights + WEIGHT_AT(ky * WINDOW_X + kx));
+                        const values weight =
+                            WIDENED_WEIGHTS(READ(WEIGHT_TYPE, weights + WEIGHT_AT(ky * WINDOW_X + kx)), channel);
                         UNROLL for (int c = 0; c < COLUMNS; c++)
                             acc[r][c] = inputs[c * STRIDE_X + kx * DILATION_X] * weight + acc[r][c];
                     }

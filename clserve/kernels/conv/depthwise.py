@@ -74,7 +74,7 @@ def _unrolled(builder: Builder, problem: ConvProblem, tile: DepthwiseTile) -> No
         problem.y.shape[0] * bands * strips,
         g.out_channels // tile.width,
         *problem.arguments(problem.constant(("depthwise", block), pack), 1),
-        problem.padding(g.out_channels),
+        problem.padding,
         divisor(bands),
         divisor(strips),
     )

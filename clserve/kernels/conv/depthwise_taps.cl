@@ -12,7 +12,7 @@ FUNCTION values load_for(global const IN_TYPE *pixel, uint channel) {
 #endif
 }
 
-KERNEL depthwise_taps(CONV_PARAMETERS(VALUE), TABLE_PARAMETERS, const divisor phase_count, const grid work) {
+KERNEL depthwise_taps(CONV_PARAMETERS(WEIGHT_TYPE), TABLE_PARAMETERS, const divisor phase_count, const grid work) {
     FOR_OUTER(index, work) {
         uint position = index;
         const uint phase_index = divmod(&position, phase_count);
@@ -23,12 +23,12 @@ KERNEL depthwise_taps(CONV_PARAMETERS(VALUE), TABLE_PARAMETERS, const divisor ph
 
         FOR_INNER(vector, work) {
             const uint channel = vector * WIDTH;
-            values sum = 0;
+            values sum = FIRST_SUM(0, channel);
             for (int i = own.first; i < own.first + own.count; i++) {
                 const tap t = taps[i];
                 if (!reaches_input(o, t, g)) continue;
-                const values input = CENTRED(load_for(x + (o.offset + tap_offset(t, g)), channel), g);
-                sum = input * READ(VALUE, weights + i * g.out_channels + channel) + sum;
+                const values input = CENTRED(load_for(x + (o.offset + tap_offset(t, g)), channel));
+                sum = input * WIDENED_WEIGHTS(READ(WEIGHT_TYPE, weights + i * g.out_channels + channel), channel) + sum;
             }
             store(y + output_offset(pixel, g) + channel, FINISH(sum, channel, pixel, channel, WIDTH, true));
         }

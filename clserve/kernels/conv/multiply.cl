@@ -1,14 +1,14 @@
-// One step of tensor_core.cl's reduction, for a warp's accumulators: start_step begins it, and finish_step awaits it,
+// One step of pipeline.cl's reduction, for a warp's accumulators: start_step begins it, and finish_step awaits it,
 // or with `but_one` the step before it.
 // `inputs` and `filters` are the local addresses of the warp's first row and first column.
 
-typedef float warp_accumulators[WARP_M / 16][WARP_N / 8][4];
+typedef VALUE warp_accumulators[WARP_M / 16][WARP_N / 8][4];
 
 // 32 bytes of 16 rows.
 FUNCTION void load_inputs(uint *to, uint inputs, uint byte) {
     const uint lane = get_local_id(0) % 32;
     LDMATRIX("", to, inputs + swizzled(lane % 16, byte + lane / 16 * 16));
-    if (!TF32X3) round_to_tf32(to);
+    if (!TF32X3 && !QUANTIZED) round_to_tf32(to);
 }
 
 #if WARPGROUPS
@@ -41,16 +41,22 @@ FUNCTION void start_step(warp_accumulators acc, uint inputs, uint filters) {
     asm volatile(HOPPER("wgmma.commit_group.sync.aligned;") ::: "memory");
 }
 #else
+#if QUANTIZED
+#define FROM_LOCAL "k32.s32." INPUT_FORMAT ".s8 " REGISTERS ", 1;"
+#elif IN_IS_HALF
+#define FROM_LOCAL "k16.f32.f16.f16 " REGISTERS ", 1, 1, 1, 0, 0;"
+#endif
+
 FUNCTION void start_step(warp_accumulators acc, uint inputs, uint filters) {
-#if !IN_IS_HALF
+#ifndef FROM_LOCAL
     uint a[4][4];
     UNROLL for (int k = 0; k < 4; k++) load_inputs(a[k], inputs, k * 32);
     UNROLL for (int k = 0; k < 4; k++) SETTLE(a[k]);
 #endif
     asm volatile(HOPPER("wgmma.fence.sync.aligned;") : ACCUMULATORS :: "memory");
     UNROLL for (int k = 0; k < 4; k++)
-#if IN_IS_HALF
-        asm volatile(WGMMA("k16.f32.f16.f16 " REGISTERS ", 1, 1, 1, 0, 0;")
+#ifdef FROM_LOCAL
+        asm volatile(WGMMA(FROM_LOCAL)
                      : ACCUMULATORS : "l"(descriptor(inputs - get_local_id(0) / 32 % 4 * 16 * 128, 128) + 2 * k),
                               "l"(descriptor(filters, 128) + 2 * k));
 #else

@@ -63,6 +63,12 @@ class ReductionOrder(NamedTuple):
         return np.concatenate(parts, axis=1)
 
 
+def phase_sums(window: Window, filters: np.ndarray) -> np.ndarray:
+    """The sum of each OIHW filter's weights in each phase: (output channels, phases)."""
+    by_tap, phases = filters.sum(axis=1, dtype=np.int64), itertools.product(*_phases_by_axis(window))
+    return np.stack([by_tap[:, down.indices[:, None], across.indices].sum(axis=(1, 2)) for down, across in phases], 1)
+
+
 def pad_groups(rows: np.ndarray, groups: int, multiple: int) -> np.ndarray:
     """Adds zero rows after each group's output channels, up to a whole tile."""
     if len(rows) // groups % multiple == 0:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clserve.graph.expression import INTEGER_SUMS
 from clserve.graph.primitives import Convolve
-from clserve.kernels.conv.phases import ReductionOrder, pad_groups
-from clserve.kernels.defines import storage
+from clserve.kernels.conv.phases import ReductionOrder, pad_groups, phase_sums
+from clserve.kernels.defines import Defines, storage
 from clserve.kernels.epilogue import BoundEpilogue
-from clserve.kernels.launch import ByValue, Constant, Divisor, Memory, ceil_div, divisor, small_constant
+from clserve.kernels.launch import ByValue, Constant, Divisor, Memory, ceil_div, divisor, round_up, small_constant
 from clserve.kernels.tensor import NHWC, Tensor
+from clserve.ops.spec import FLOAT32
 
 
 class Geometry(NamedTuple):
@@ -38,6 +40,11 @@ class Geometry(NamedTuple):
     phases_across: Divisor
 
 
+def padding_length(conv: Convolve) -> int:
+    """The most that a kernel reads at once: a vector, a pixel, or a row of one group's window."""
+    return max(16, conv.in_channels, conv.window.size[1] * conv.in_channels // conv.groups)
+
+
 @dataclass(frozen=True)
 class ConvProblem:
     conv: Convolve
@@ -45,6 +52,10 @@ class ConvProblem:
     y: Tensor
     epilogue: BoundEpilogue
     is_planar: bool  # y is NCHW
+    # For integers. See integers.cl.
+    dot_products: bool = False
+    input_zeros: Tensor | None = None  # the padding, if only the device knows the zero point
+    window_sums: Tensor | None = None
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -92,16 +103,25 @@ class ConvProblem:
         return self.geometry.phases_down * self.geometry.phases_across.size
 
     @property
-    def value_dtype(self) -> type:
-        return np.int32 if self.conv.quantization else np.float32
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.x, *filter(None, (self.input_zeros, self.window_sums)), *self.epilogue.operands
 
-    def defines(self, width: int) -> dict[str, int | str]:
-        quantized = self.conv.quantization is not None
-        return storage(self.x.dtype, self.y.dtype, width, "int" if quantized else "float") | {
-            "QUANTIZED": quantized,
-            "TRANSPOSED": self.phase_count > 1,
-            "PLANAR_OUTPUT": self.is_planar,
-            **self.epilogue.defines(),
+    def defines(self, width: int, input_shift: int = 0) -> Defines:
+        """`input_shift` is what the kernel adds to each input."""
+        shared = {"TRANSPOSED": self.phase_count > 1, "PLANAR_OUTPUT": self.is_planar, **self.epilogue.defines()}
+        if not self.conv.is_integer:
+            return storage(self.x.dtype, self.y.dtype, width) | shared | {"QUANTIZED": 0, "INTEGER_BUFFERS(X)": ""}
+        stores_sums, has_zeros = self.conv.epilogue == INTEGER_SUMS, any(self.conv.signed_zeros)
+        buffers = "X(IN_TYPE, padding) X(int, offsets)" + " X(int, weight_zeros)" * has_zeros
+        return storage(self.x.dtype, FLOAT32 if stores_sums else self.y.dtype, width, "int") | {
+            **shared,
+            "QUANTIZED": 1,
+            "INTEGER_BUFFERS(X)": buffers + " X(int, window_sums)" * bool(self.window_sums),
+            "DOT_PRODUCTS": self.dot_products,
+            "DYNAMIC_ZERO": self.input_zeros is not None,
+            "INPUT_SHIFT": input_shift,
+            "WEIGHT_ZEROS": has_zeros,
+            "STORES_SUMS": stores_sums,
         }
 
     def constant(self, role: Hashable, make: Callable[[], np.ndarray]) -> Constant:
@@ -110,7 +130,9 @@ class ConvProblem:
 
     def weight_matrix(self, reduction: ReductionOrder, tile: int) -> np.ndarray:
         """(output channels with each group padded to whole tiles, products)."""
-        filters: np.ndarray = self.conv.filters().astype(self.value_dtype, copy=False)
+        filters = (
+            self.conv.signed_filters() if self.conv.is_integer else self.conv.filters().astype(FLOAT32, copy=False)
+        )
         return pad_groups(reduction.matrix(self.conv.window, filters), self.conv.groups, tile)
 
     def blocked_weights(self, block: int, step: int = 1) -> Constant:
@@ -123,22 +145,45 @@ class ConvProblem:
 
         return self.constant(("blocked", block, step), pack)
 
-    def padding(self, count: int) -> Constant:
+    @property
+    def padding(self) -> Memory | Constant:
         """Inputs that stand for zero."""
-        quantization = self.conv.quantization
-        return small_constant(np.full(count, quantization.input[1] if quantization else 0, self.x.dtype))
+        if self.input_zeros:
+            return self.input_zeros.memory
+        return small_constant(np.full(padding_length(self.conv), self.conv.input_zero or 0, self.x.dtype))
 
     def biases(self, tile: int) -> Constant:
-        return small_constant(pad_groups(self.conv.bias.astype(self.value_dtype), self.conv.groups, tile))
+        return small_constant(pad_groups(self.conv.bias.astype(np.float32), self.conv.groups, tile))
 
     def arguments(
-        self, weights: Constant, tile: int, scales: Constant | None = None
+        self, weights: Constant, tile: int, scales: Constant | None = None, input_shift: int = 0
     ) -> tuple[Memory | Constant | ByValue, ...]:
         """CONV_PARAMETERS, for weights whose groups are padded to multiples of `tile` channels."""
-        conv, quantization = self.conv, self.conv.quantization
+        conv = self.conv
         scales = scales or small_constant(pad_groups(conv.scale.astype(np.float32), conv.groups, tile))
-        geometry = self.geometry, quantization.input[1] if quantization else 0
-        return self.x.memory, self.y.memory, weights, scales, self.biases(tile), geometry, *self.epilogue.arguments()
+        buffers = [self.x.memory, self.y.memory, weights, scales, self.biases(tile)]
+        if conv.is_integer:
+            buffers += [self.padding, self._offsets(tile, input_shift)]
+            if any(conv.signed_zeros):
+                zeros = np.broadcast_to(np.array(conv.signed_zeros, np.int32), conv.out_channels)
+                buffers.append(small_constant(pad_groups(zeros, conv.groups, tile)))
+            buffers += [self.window_sums.memory] if self.window_sums else []
+        phase_offsets = conv.groups * round_up(self.geometry.group_outputs, tile) * self.dot_products
+        return *buffers, (self.geometry, phase_offsets, conv.input_zero != 0), *self.epilogue.arguments()
+
+    def _offsets(self, tile: int, input_shift: int) -> Constant:
+        """What each sum starts at. With dot products that is (phase, channel), as a factor of a dynamic zero point."""
+        conv = self.conv
+        bias = np.zeros(conv.out_channels, np.int32) if conv.integer_bias is None else conv.integer_bias
+        if not self.dot_products:
+            return small_constant(pad_groups(bias, conv.groups, tile))
+        zero = conv.input_zero + input_shift if isinstance(conv.input_zero, int) else 1
+
+        def make() -> np.ndarray:
+            offsets = bias[:, None] - zero * phase_sums(conv.window, conv.signed_filters())
+            return pad_groups(offsets.astype(np.int32), conv.groups, tile).T
+
+        return self.constant(("offsets", tile, zero, bias.tobytes()), make)
 
     def tables(self, reduction: ReductionOrder) -> tuple[Constant, Constant]:
         """TABLE_PARAMETERS."""

@@ -15,13 +15,12 @@ typedef struct {
 } split;
 
 // Adds the products of `run` adjacent inputs of each pixel.
-FUNCTION void accumulate(values acc[PIXELS][VECTORS], global const IN_TYPE *from[PIXELS], global const values *w,
-                         size_t run, const geometry g) {
+FUNCTION void accumulate(values acc[PIXELS][VECTORS], global const IN_TYPE *from[PIXELS], global const values *w, size_t run) {
     _Pragma("unroll 4") for (size_t k = 0; k < run; k += STEP, w += VECTORS) {
         values row[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) row[v] = w[v];
         UNROLL for (int p = 0; p < PIXELS; p++) {
-            const values input = CENTRED(ALONG_INPUTS ? load(from[p] + k) : (values)load_one(from[p] + k), g);
+            const values input = ALONG_INPUTS ? load(from[p] + k) : (values)load_one(from[p] + k);
             UNROLL for (int v = 0; v < VECTORS; v++) acc[p][v] = input * row[v] + acc[p][v];
         }
     }
@@ -114,7 +113,7 @@ KERNEL simd(CONV_PARAMETERS(VALUE), TABLE_PARAMETERS, global const IN_TYPE *rest
                         from[p] = real ? x + (origins[p].offset + shift) : zeros;
                         any_real |= real;
                     }
-                    if (any_real) accumulate(acc, from, (global const values *)w, run, g);
+                    if (any_real) accumulate(acc, from, (global const values *)w, run);
                 }
 
                 const int count = g.group_outputs - channel;

@@ -1,10 +1,10 @@
-"""Tiles and work split for the CPU's convolutions: simd.cl, and its faster forms for 1x1 and 3x3 windows."""
+"""Tiles and work split for the CPU's convolutions: simd.cl, and its forms for 1x1, 3x3 and integers."""
 
 from typing import NamedTuple
 
-from clserve.graph.target import Target
+from clserve.graph.target import Int8Instructions, Target
 from clserve.kernels.builder import Builder
-from clserve.kernels.conv import winograd
+from clserve.kernels.conv import simd_int8, winograd
 from clserve.kernels.conv.phases import ReductionOrder
 from clserve.kernels.conv.problem import ConvProblem
 from clserve.kernels.conv.winograd import Winograd
@@ -30,6 +30,8 @@ TILES = {
     8: {SimdTile(6, 2, 8): 1.0, SimdTile(4, 3, 8): 0.95, SimdTile(8, 1, 8): 0.75},
     16: {SimdTile(6, 4, 16): 1.0, SimdTile(8, 2, 16): 0.9, SimdTile(8, 1, 16): 0.7},
 }
+_INT8_WIDTHS: dict[Int8Instructions | None, int] = {"avx512_vnni": 16, "avx_vnni": 8, "avx512": 16, "avx2": 8}
+_AVX2_INT8_TILES = SimdTile(5, 2, 8), SimdTile(3, 3, 8)  # its products take two more registers
 _CACHED_BYTES = (128 << 10, 24 << 10, 384 << 10)
 _PATCHES = (24, 48, 12)
 _PIXELS_BY_FEW_OUTPUTS = {1: 8, 2: 6, 3: 4}
@@ -39,6 +41,10 @@ _ITEMS_PER_CORE = 8
 
 def space(problem: ConvProblem, target: Target) -> list[SimdTile | Winograd]:
     g, width = problem.geometry, target.vector_width
+    if problem.conv.is_integer:
+        width = _INT8_WIDTHS.get(target.int8_instructions, width)
+        tiles = _AVX2_INT8_TILES if target.int8_instructions == "avx2" else _best_tiles(problem, width)
+        return [tile._replace(cached_bytes=cached) for cached in _CACHED_BYTES for tile in tiles]
     # The methods that need whole vectors of channels pay even with half of AVX-512's lanes.
     widths = width, min(width, 8)
     for lanes in widths:
@@ -58,7 +64,7 @@ def _best_tiles(problem: ConvProblem, width: int) -> list[SimdTile]:
 
 
 def _is_plain(problem: ConvProblem) -> bool:
-    return problem.conv.groups == 1 and not problem.conv.quantization and not problem.is_planar
+    return problem.conv.groups == 1 and not problem.conv.is_integer and not problem.is_planar
 
 
 def _is_pointwise(problem: ConvProblem, tile: SimdTile) -> bool:
@@ -75,11 +81,9 @@ def launch(builder: Builder, problem: ConvProblem, tile: SimdTile | Winograd) ->
         return
     conv, g = problem.conv, problem.geometry
     reduction = ReductionOrder(g.group_inputs, entry=g.group_inputs, step=g.group_inputs)
-    weights = problem.blocked_weights(tile.block, tile.width if tile.along_inputs else 1)
-
     group_blocks = ceil_div(g.group_outputs, tile.block)
     blocks, block_weights = group_blocks * conv.groups, conv.weight.spec.size // g.out_channels * tile.block
-    cached_blocks = max(1, tile.cached_bytes * problem.phase_count // (4 * block_weights))
+    cached_blocks = max(1, tile.cached_bytes * problem.phase_count // ((1 if conv.is_integer else 4) * block_weights))
     block_items = ceil_div(blocks, cached_blocks)
     blocks_per_item = ceil_div(blocks, block_items)
     pixel_tiles = ceil_div(g.positions, tile.pixels)
@@ -91,8 +95,12 @@ def launch(builder: Builder, problem: ConvProblem, tile: SimdTile | Winograd) ->
     pixel_items = ceil_div(pixel_tiles, max(1, min(longest, pixel_tiles * block_items // items_wanted)))
     split = ceil_div(pixel_tiles, max(pixel_items, 1)), blocks_per_item, blocks
 
-    defines = problem.defines(tile.width) | {"PIXELS": tile.pixels, "VECTORS": tile.vectors}
     groups = ceil_div(blocks, blocks_per_item), pixel_items
+    if conv.is_integer:
+        simd_int8.launch(builder, problem, tile[:3], groups, (*split, group_blocks))
+        return
+    defines = problem.defines(tile.width) | {"PIXELS": tile.pixels, "VECTORS": tile.vectors}
+    weights = problem.blocked_weights(tile.block, tile.width if tile.along_inputs else 1)
     arguments = problem.arguments(weights, round_up(tile.block, tile.width))
     if _is_pointwise(problem, tile):
         ragged = g.out_channels % tile.block != 0
@@ -106,6 +114,6 @@ def launch(builder: Builder, problem: ConvProblem, tile: SimdTile | Winograd) ->
         1,
         *arguments,
         *problem.tables(reduction),
-        problem.padding(conv.window.size[1] * g.group_inputs),
+        problem.padding,
         (*split, group_blocks, block_weights),
     )

@@ -1,4 +1,4 @@
-"""Tiles and weight formats for tensor_core.cl."""
+"""Tiles and weight formats for tensor_core.cl and tensor_core_int8.cl."""
 
 import math
 import threading
@@ -12,8 +12,9 @@ from clserve.graph.target import Target
 from clserve.kernels.builder import Builder
 from clserve.kernels.conv.phases import ReductionOrder, pad_groups
 from clserve.kernels.conv.problem import ConvProblem
+from clserve.kernels.defines import Defines
 from clserve.kernels.gemm import tma
-from clserve.kernels.launch import ceil_div, round_up
+from clserve.kernels.launch import Constant, ceil_div, round_up
 from clserve.kernels.tensor import NHWC, Tensor
 from clserve.ops.spec import FLOAT16, Spec
 
@@ -53,8 +54,8 @@ def applies(conv: Convolve, target: Target) -> bool:
     """Copies are aligned, so each group's channels must be. A single group can be padded instead."""
     aligned = conv.groups == 1 or conv.in_channels // conv.groups % 4 == 0
     # Three TF32 products beat one in fp32 only where tensor cores are far faster than the rest, as on Hopper.
-    pays = target.precision != "fp32" or target.warpgroups
-    return target.tensor_cores and pays and not conv.quantization and aligned and _has_finite_weights(conv)
+    pays = target.precision != "fp32" or target.warpgroups or conv.is_integer
+    return target.tensor_cores and pays and aligned and _has_finite_weights(conv)
 
 
 @cached(LRUCache(4096), key=lambda conv: conv.weight.key, lock=threading.Lock())
@@ -86,7 +87,7 @@ def _implicit_gemm_tiles(problem: ConvProblem, target: Target) -> list[TensorCor
     steps = ceil_div(taps * reduction.channels, reduction.step * problem.phase_count)
     if not target.warpgroups:
         return list(dict.fromkeys([_warp_tile(outputs, steps), *_WARP_TILES]))
-    if target.precision == "fp32":
+    if target.precision == "fp32" and not problem.conv.is_integer:
         usual, others = (64, 64 if outputs > 32 else 32, 3), list(_3XTF32_SHAPES)
     else:
         usual, others = _warpgroup_shape(problem, steps, target.compute_units), list(_SHAPES)
@@ -105,30 +106,37 @@ def _warp_tile(outputs: int, steps: int) -> TensorCoreTile:
 def _warpgroup_shape(problem: ConvProblem, steps: int, multiprocessors: int) -> tuple[int, int, int]:
     """Short reductions are memory-bound, so they take small tiles, many to a multiprocessor. Long ones take the
     largest tiles that still fill whole waves. The shapes are few, since each is a program to compile."""
-    outputs, is_half = problem.geometry.group_outputs, problem.x.dtype == FLOAT16
+    outputs, is_narrow = problem.geometry.group_outputs, problem.x.dtype.itemsize < 4
     if outputs <= 32:
         return 128, 32, 3 if steps > 1 else 2
-    if is_half and steps <= 2:
-        return 128, 64, 2
-    if round_up(outputs, 64) < round_up(outputs, 128):
+    is_wide = round_up(outputs, 64) == round_up(outputs, 128)
+    if is_narrow and steps <= 2:
+        return (64, 128, 2) if is_wide and problem.conv.is_integer else (128, 64, 2)
+    if not is_wide:
         return 128, 64, 3
     waves = problem.tiling(128, 256)[0] / multiprocessors
-    if steps >= 32 and outputs % 256 == 0 and waves > _LEAST_WAVE_USE * math.ceil(waves):
+    if (
+        steps >= (16 if problem.conv.is_integer else 32)
+        and outputs % 256 == 0
+        and waves > _LEAST_WAVE_USE * math.ceil(waves)
+    ):
         return 128, 256, 4
-    too_few = problem.tiling(128, 128)[0] < (1 if is_half else 3) * multiprocessors
+    too_few = problem.tiling(128, 128)[0] < (1 if is_narrow else 3) * multiprocessors
     return (64, 128, 3) if steps >= 32 and too_few else (128, 128, 3)
 
 
 def _reduction(problem: ConvProblem) -> ReductionOrder:
-    channels, itemsize = problem.geometry.group_inputs, problem.x.dtype.itemsize
-    return ReductionOrder(
-        channels, entry=(8 if channels * itemsize % 16 else 16) // itemsize, step=_STEP_BYTES // itemsize
-    )
+    g, itemsize = problem.geometry, problem.x.dtype.itemsize
+    entry = math.gcd(16 // itemsize, g.group_inputs, g.pitch, g.offset)
+    return ReductionOrder(g.group_inputs, entry, step=_STEP_BYTES // itemsize)
 
 
 def launch(builder: Builder, problem: ConvProblem, tile: TensorCoreTile | tma.Persistent) -> None:
+    if problem.conv.is_integer and isinstance(tile, TensorCoreTile):
+        _launch_integers(builder, problem, tile)
+        return
     conv, g, dtype, reduction = problem.conv, problem.geometry, problem.x.dtype, _reduction(problem)
-    is_3xtf32, copy = builder.target.precision == "fp32", reduction.entry * dtype.itemsize
+    is_3xtf32 = builder.target.precision == "fp32"
 
     def pack() -> np.ndarray:
         filters = np.ldexp(conv.filters().astype(np.float32, copy=False), -exponents()[:, None, None, None])
@@ -160,14 +168,47 @@ def launch(builder: Builder, problem: ConvProblem, tile: TensorCoreTile | tma.Pe
         )
         return
     staged = (i for i in problem.epilogue.residuals if problem.epilogue.operands[i].dtype == problem.y.dtype)
-    groups, divisors = problem.tiling(tile.m, tile.n)
+    defines = problem.defines(2) | {"TF32X3": is_3xtf32, "STAGED": next(staged, -1)}
+    defines["ALIGNED_OUTPUT"] = g.group_outputs * problem.y.dtype.itemsize % 16 == 0
+    _launch_pipeline(builder, "conv/tensor_core.cl", defines, problem, tile, weights, scales)
+
+
+def _launch_integers(builder: Builder, problem: ConvProblem, tile: TensorCoreTile) -> None:
+    g, reduction, operands = problem.geometry, _reduction(problem), problem.epilogue.operands
+    starts = (start for x in operands if x.strides[-1] for start in (x.offset, *x.strides[:-1]))
+    alignment = math.gcd(g.group_outputs, g.out_pitch, g.out_offset, *starts)
+    is_wide = problem.y.dtype.itemsize == 1 and alignment % 16 == tile.n // tile.warps_n % 64 == 0
+    width, is_aligned = 16 if is_wide else 8, alignment % 8 == 0
+    staged = next((i for i in problem.epilogue.residuals if is_aligned and operands[i].dtype.itemsize == 1), -1)
+
+    def pack() -> np.ndarray:
+        matrix = problem.weight_matrix(reduction, tile.n)
+        by_item = matrix.reshape(len(matrix) // (4 * width), 4, width // 2, 2, -1).swapaxes(1, 2)
+        return by_item.reshape(len(matrix), -1, reduction.step).swapaxes(0, 1)
+
+    defines = problem.defines(width) | {"TF32X3": 0, "ALIGNED_OUTPUT": is_aligned, "STAGED": staged}
+    defines["STAGED_SHIFT"] = 128 * (staged >= 0 and operands[staged].dtype == np.int8)
+    defines["INPUT_FORMAT"] = '"s8"' if problem.x.dtype == np.int8 else '"u8"'
+    weights = problem.constant(("tensor_core_int8", reduction, tile.n, width), pack)
+    _launch_pipeline(builder, "conv/tensor_core_int8.cl", defines, problem, tile, weights)
+
+
+def _launch_pipeline(
+    builder: Builder,
+    path: str,
+    defines: Defines,
+    problem: ConvProblem,
+    tile: TensorCoreTile,
+    weights: Constant,
+    scales: Constant | None = None,
+) -> None:
+    (groups, divisors), reduction, dtype = problem.tiling(tile.m, tile.n), _reduction(problem), problem.x.dtype
     builder.launch(
-        "conv/tensor_core.cl",
-        problem.defines(2)
+        path,
+        defines
         | {"TILE_M": tile.m, "TILE_N": tile.n, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n}
         | (tma.warpgroup_defines(tile.n, dtype) if tile.warpgroups else {})
-        | {"WARPGROUPS": tile.warpgroups, "STAGES": tile.stages, "COPY": copy, "TF32X3": is_3xtf32}
-        | {"ALIGNED_OUTPUT": g.group_outputs * problem.y.dtype.itemsize % 16 == 0, "STAGED": next(staged, -1)},
+        | {"WARPGROUPS": tile.warpgroups, "STAGES": tile.stages, "COPY": reduction.entry * dtype.itemsize},
         (groups,),
         32 * tile.warps_m * tile.warps_n,
         *problem.arguments(weights, tile.n, scales),

@@ -14,7 +14,7 @@
 #define WEIGHT_LOADS ((WEIGHT_VECTORS + GROUP_SIZE - 1) / GROUP_SIZE)
 #define INPUT_PITCH (TILE_M / 4 + 1)
 
-KERNEL tiled(CONV_PARAMETERS(values), TABLE_PARAMETERS, const divisor channel_tiles, const divisor group_tiles,
+KERNEL tiled(CONV_PARAMETERS(WEIGHT_TYPE), TABLE_PARAMETERS, const divisor channel_tiles, const divisor group_tiles,
              const divisor phase_count) {
     local values inputs[DEPTH * INPUT_PITCH], filters[WEIGHT_VECTORS];
     const uint item = get_local_id(0), across = item % ACROSS, down = item / ACROSS;
@@ -32,7 +32,8 @@ KERNEL tiled(CONV_PARAMETERS(values), TABLE_PARAMETERS, const divisor channel_ti
     values acc[ITEM_M][ITEM_N / 4], next_filters[WEIGHT_LOADS];
     lanes next_inputs[INPUT_LOADS];
     UNROLL for (int m = 0; m < ITEM_M; m++)
-        UNROLL for (int n = 0; n < ITEM_N / 4; n++) acc[m][n] = 0;
+        UNROLL for (int n = 0; n < ITEM_N / 4; n++)
+            acc[m][n] = FIRST_SUM(0, channel_tile * TILE_N + (n * ACROSS + across) * 4);
 
     for (int step = 0; step <= own.count; step++) {
         if (step < own.count) {
@@ -41,15 +42,17 @@ KERNEL tiled(CONV_PARAMETERS(values), TABLE_PARAMETERS, const divisor channel_ti
             UNROLL for (int i = 0; i < INPUT_LOADS; i++) {
                 global const IN_TYPE *from = x + (origins[i].offset + shift);
 #if GATHER == 4
-                next_inputs[i].all = reaches_input(origins[i], t, g) ? CENTRED(load(from), g) : (values)0;
+                next_inputs[i].all = reaches_input(origins[i], t, g) ? CENTRED(load(from)) : (values)0;
 #else
-                next_inputs[i].lane[0] = reaches_input(origins[i], t, g) ? CENTRED(load_one(from), g) : 0;
+                next_inputs[i].lane[0] = reaches_input(origins[i], t, g) ? CENTRED(load_one(from)) : 0;
 #endif
             }
             UNROLL for (int i = 0; i < WEIGHT_LOADS; i++) {
                 const uint at = (item + i * GROUP_SIZE) % WEIGHT_VECTORS;
                 const uint k = (own.first + step) * DEPTH + at / (TILE_N / 4);
-                next_filters[i] = weights[(k * channel_tiles.size + channel_tile) * (TILE_N / 4) + at % (TILE_N / 4)];
+                const uint column = channel_tile * TILE_N + at % (TILE_N / 4) * 4;
+                next_filters[i] =
+                    WIDENED_WEIGHTS(READ(WEIGHT_TYPE, weights + (k * channel_tiles.size * TILE_N + column)), column);
             }
         }
         if (step > 0) {

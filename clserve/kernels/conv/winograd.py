@@ -64,7 +64,7 @@ def launch(builder: Builder, problem: ConvProblem, tile: Winograd) -> None:
         1,
         *problem.arguments(problem.constant(("winograd", block), transformed), block),
         problem.blocked_weights(block),
-        problem.padding(g.group_inputs),
+        problem.padding,
         Memory(items * 36 * (tiles_per_task * tile.pixels * (g.group_inputs + block) + 2 * _LINE), 4),
         (
             patches,

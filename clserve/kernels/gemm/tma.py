@@ -93,9 +93,10 @@ def warpgroup_defines(columns: int, dtype: np.dtype) -> Defines:
     def registers(first: int, number: int) -> str:
         return "{" + ", ".join(f"%{index}" for index in range(first, first + number)) + "}"
 
-    factors = f"%{count}, %{count + 1}" if dtype == FLOAT16 else f"{registers(count, 4)}, %{count + 4}"
+    kind = "f" if dtype.kind == "f" else "r"
+    factors = f"%{count}, %{count + 1}" if dtype.itemsize < 4 else f"{registers(count, 4)}, %{count + 4}"
     return {
         "SHAPE": f'"m64n{columns}"',
         "REGISTERS": f'"{registers(0, count)}, {factors}"',
-        "ACCUMULATORS": ", ".join(f'"+f"(acc[0][{index // 4}][{index % 4}])' for index in range(count)),
+        "ACCUMULATORS": ", ".join(f'"+{kind}"(acc[0][{index // 4}][{index % 4}])' for index in range(count)),
     }

@@ -8,7 +8,7 @@
 #if defined(APPROXIMATE_ERF) && OUT_IS_HALF
 FUNCTION floats approximate_erf(floats v) {
     const floats square = fmin(v * v, 25.0f);
-    lanes result = {v * (1.12784647f + square * (0.104667773f - 0.00198847925f * square))};
+    float_lanes result = {v * (1.12784647f + square * (0.104667773f - 0.00198847925f * square))};
     UNROLL for (int i = 0; i < WIDTH; i++) asm("tanh.approx.f32 %0, %0;" : "+f"(result.lane[i]));
     return result.all;
 }

@@ -61,7 +61,7 @@ FUNCTION long op_whole_power(long base, long exponent) {
 
 FUNCTION floats op_clamp(floats v, floats low, floats high) {
 #ifdef PTX_CLAMP  // half the instructions
-    lanes result = {v}, lows = {low}, highs = {high};
+    float_lanes result = {v}, lows = {low}, highs = {high};
     UNROLL for (int i = 0; i < WIDTH; i++)
         asm("{.reg .f32 t; max.NaN.f32 t, %0, %1; min.NaN.f32 %0, t, %2;}"
             : "+f"(result.lane[i]) : "f"(lows.lane[i]), "f"(highs.lane[i]));
@@ -70,6 +70,17 @@ FUNCTION floats op_clamp(floats v, floats low, floats high) {
     v = v < low ? low : v;
     return v > high ? high : v;
 #endif
+}
+
+// clamp(round(v), low, high) + zero, for whole numbers below 2^22. Halves round to even, and NaN counts as `low`.
+FUNCTION floats op_quantize(floats v, floats low, floats high, floats zero) {
+#if IS_CPU
+    v = v > low ? v : low;
+    v = v < high ? v : high;
+#else
+    v = fmin(fmax(v, low), high);
+#endif
+    return (v + 0x1.8p23f) - (0x1.8p23f - zero);
 }
 
 #if IS_CPU

@@ -36,6 +36,14 @@ FUNCTION uint uniform_warp(void) {
                  : "=r"((to)[0]), "=r"((to)[1]), "=r"((to)[2]), "=r"((to)[3]) : "r"(address) : "memory")
 
 // c += a b for a warp, with 16 x 8 accumulators and 32 bytes of the reduction.
+#if QUANTIZED
+FUNCTION void multiply_add(int *c, const uint *a, const uint *b) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." INPUT_FORMAT ".s8.s32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+#else
 FUNCTION void multiply_add(float *c, const uint *a, const uint *b) {
 #if IN_IS_HALF
 #define MMA "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
@@ -46,6 +54,7 @@ FUNCTION void multiply_add(float *c, const uint *a, const uint *b) {
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
+#endif
 
 // A fragment of floats. The tensor core would truncate them, which shrinks every layer's output a little.
 FUNCTION void round_to_tf32(uint fragment[4]) {

@@ -44,6 +44,11 @@ typedef union {
     VALUE lane[WIDTH];
 } lanes;
 
+typedef union {
+    floats all;
+    float lane[WIDTH];
+} float_lanes;
+
 FUNCTION VALUE widen_one(const IN_TYPE stored) {
 #if IN_IS_HALF
     return vload_half(0, (const half *)&stored);

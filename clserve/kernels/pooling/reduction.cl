@@ -3,15 +3,19 @@
 #include "include/storage.cl"
 
 #define MAX 0
-#define SUM 1
-#define PRODUCT 2
-#define MEAN 3
-#define ROOT_MEAN_SQUARE 4
+#define MIN 1  // of floats
+#define SUM 2
+#define PRODUCT 3
+#define MEAN 4
+#define ROOT_MEAN_SQUARE 5
 #define DIVIDES (REDUCTION >= MEAN)
 
 #if REDUCTION == PRODUCT
 #define IDENTITY 1
 #define COMBINE(total, v) ((total) * (v))
+#elif REDUCTION == MIN
+#define IDENTITY INFINITY
+#define COMBINE(total, v) (((v) < (total)) | ((v) != (v)) ? (v) : (total))
 #elif REDUCTION != MAX
 #define IDENTITY 0
 #define COMBINE(total, v) ((total) + (v))
@@ -59,6 +63,8 @@ FUNCTION VALUE term_one(VALUE v) { return TERM(v); }
 FUNCTION values load_if(bool real, global const IN_TYPE *from) {
 #if IN_IS_HALF && REDUCTION == MAX
     const VECTOR(IN_TYPE) nothing = 0xFC00;  // minus infinity
+#elif IN_IS_HALF && REDUCTION == MIN
+    const VECTOR(IN_TYPE) nothing = 0x7C00;
 #elif IN_IS_HALF && REDUCTION == PRODUCT
     const VECTOR(IN_TYPE) nothing = 0x3C00;
 #else

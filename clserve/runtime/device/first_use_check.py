@@ -11,7 +11,7 @@ from clserve.graph.primitives import LayerNorm, Softmax
 from clserve.graph.target import FP32_LIMIT, REDUCED_LIMIT, Target
 from clserve.graph.tracer import Tracer
 from clserve.graph.tracing import graph_of
-from clserve.ops import Conv
+from clserve.ops import Conv, Quantization
 from clserve.ops.spec import Spec
 
 
@@ -24,6 +24,13 @@ def _convolution(dtype: np.dtype) -> tuple[Graph, np.ndarray, np.ndarray]:
     op = Conv(weight=random.standard_normal((64, 64, 3, 3), np.float32), padding=1)
     x = random.standard_normal((2, 9, 11, 64)).astype(dtype)
     return graph_of(op, Spec.of(x, "NHWC")), x, np.asarray(op.reference(x.astype(np.float64), "NHWC"))
+
+
+def _integer_convolution(_: np.dtype) -> tuple[Graph, np.ndarray, np.ndarray]:
+    random, scales = np.random.default_rng(0), Quantization(input=(1, 100), weight=(1, 0), output=(2000, 120))
+    op = Conv(weight=random.integers(-128, 128, (64, 64, 3, 3), np.int8), padding=1, quantization=scales)
+    x = random.integers(0, 256, (2, 9, 11, 64), np.uint8)
+    return graph_of(op, Spec.of(x, "NHWC")), x, np.asarray(op.reference(x, "NHWC"))
 
 
 def _dense(dtype: np.dtype) -> tuple[Graph, np.ndarray, np.ndarray]:
@@ -60,6 +67,7 @@ def _traced(x: np.ndarray, dtype: np.dtype, trace: Callable[[Tracer, Value], Val
 
 _PROBES = {
     "tensor_core": _convolution,
+    "tensor_core_int8": _integer_convolution,
     "tma_gemm": _dense,
     "matmul_tensor_core": _product,
     "attention_tensor_core": _attention,
@@ -69,10 +77,10 @@ _PROBES = {
 
 def fault_of(kernel: str, target: Target, run: Callable[[LaunchList, np.ndarray, Spec], np.ndarray]) -> str | None:
     """What is wrong with the kernel's result, or None. `run` takes the input, and the result's spec."""
-    graph, x, right = _PROBES[kernel](dtype := target.inner_float)
+    graph, x, right = _PROBES[kernel](target.inner_float)
     launch_list = compile_graph(graph, "NHWC", replace(target, family="tensor_core", tuned=frozenset()))
     assert kernel in (launch.program.kernel_name for launch in launch_list.launches)
-    found = run(launch_list, x.astype(dtype), Spec(right.shape, dtype))
-    error = np.linalg.norm(found - right) / np.linalg.norm(right)
-    limit = FP32_LIMIT if target.precision == "fp32" else REDUCED_LIMIT
-    return None if error < limit else f"the result of {kernel} differs from the reference by {error:.1e}"
+    found = run(launch_list, x.astype(dtype := graph.inputs[0].dtype), Spec(right.shape, dtype))
+    error = np.linalg.norm(found - right.astype(np.float64)) / np.linalg.norm(right)
+    limit = 0 if dtype.kind != "f" else FP32_LIMIT if target.precision == "fp32" else REDUCED_LIMIT
+    return None if error <= limit else f"the result of {kernel} differs from the reference by {error:.1e}"

@@ -8,6 +8,9 @@ narrower vectors than that library and our tiles are made for. This build has no
 import ctypes
 import importlib
 from collections.abc import Mapping
+from pathlib import Path
+
+from clserve.graph.target import Int8Instructions
 
 _BUILD = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
 _TRIPLE = "x86_64-unknown-linux-gnu"
@@ -49,6 +52,26 @@ def retarget(address: int, platform_version: str, device_version: str, float_lan
     strdup.restype = ctypes.c_void_p
     ctypes.c_void_p.from_address(address + _NAME_OFFSET).value = strdup(better.encode())
     return better
+
+
+def int8_instructions(float_lanes: int) -> list[Int8Instructions]:
+    """Those that this CPU has, and whose registers PoCL compiles for. The fastest is first."""
+    flags = _cpu_flags()
+    has_avx2, has_avx512 = flags.get("AVX2") and float_lanes >= 8, flags.get("AVX512BW") and float_lanes == 16
+    usable: dict[Int8Instructions, object] = {
+        "avx512_vnni": has_avx512 and flags.get("AVX512VNNI"),
+        "avx_vnni": has_avx2 and _has_avx_vnni(),
+        "avx512": has_avx512,
+        "avx2": has_avx2,
+    }
+    return [name for name, is_usable in usable.items() if is_usable]
+
+
+def _has_avx_vnni() -> bool:
+    """NumPy does not report it. A list that disagrees with NumPy's is that of an emulator's host."""
+    listing = Path("/proc/cpuinfo")
+    words = set(listing.read_text().partition("\n\n")[0].split()) if listing.exists() else set()
+    return "avx_vnni" in words and ("avx512f" in words) == bool(_cpu_flags().get("AVX512F"))
 
 
 def _cpu_flags() -> Mapping[str, bool]:

@@ -25,7 +25,7 @@ def _refuse(node: OnnxNode) -> str | None:
 def cast(t: Tracer, node: OnnxNode, x: Value) -> Value:
     dtype = dtype_of(node.get("to"))
     assert dtype is not None
-    return _cast(
+    return cast_to(
         t,
         x,
         dtype if x.dtype == FLOAT64 or is_wide_integer(x.dtype) else node.computed(dtype),
@@ -40,10 +40,10 @@ def cast_like(t: Tracer, node: OnnxNode, x: Value, like: Value) -> Value:
     if x.data is not None:
         with np.errstate(all="ignore"):
             return constant(x.data.astype(like.dtype if like.data is None else like.data.dtype), like.dtype)
-    return _cast(t, x, like.dtype, node.get("saturate", True))
+    return cast_to(t, x, like.dtype, node.get("saturate", True))
 
 
-def _cast(t: Tracer, x: Value, dtype: np.dtype, saturate: bool) -> Value:
+def cast_to(t: Tracer, x: Value, dtype: np.dtype, saturate: bool = True) -> Value:
     if x.dtype == dtype:
         return x
     if not is_plain(x.dtype):

@@ -1,5 +1,7 @@
 """Conv and ConvTranspose. In 3-D, the depth of the window becomes channels of a 2-D convolution."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from clserve.errors import InputError
@@ -16,11 +18,23 @@ from clserve.ops.window import Axis
 
 @operator("Conv", "ConvTranspose", static=(1, 2), refuse=refuse_past_3d, float32_only=True)
 def convolve(t: Tracer, node: OnnxNode, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    float_result(x.dtype)
+    (primitive, axes), rows = convolution(t, node, x, weight, bias), x.shape[0]
+    primitive = node.weight_scales.applied(primitive) if node.weight_scales else primitive
+    x = _unfold_depth(t, x, axes[0], primitive.window.transposed) if len(axes) == 3 else x
+    y = t.emit(primitive, [x], (x.shape[0], primitive.out_channels, *(axis.out for axis in axes[-2:])))
+    if len(axes) == 3:
+        return t.transpose(t.reshape(y, (rows, axes[0].out, *y.shape[1:])), (0, 2, 1, 3, 4))
+    return y
+
+
+def convolution(
+    t: Tracer, node: OnnxNode, x: Value, weight: Value, bias: Value | None = None
+) -> tuple[Convolve, Sequence[Axis]]:
     transposed, groups = node.kind == "ConvTranspose", node.get("group", 1)
     axes = (transposed_axes if transposed else sliding_axes)(node, x, weight.shape[2:])
     whole, of_group = weight.shape[:2]
     inputs, outputs = (whole, of_group * groups) if transposed else (of_group * groups, whole)
-    float_result(x.dtype)
     if x.shape[1] != inputs:
         raise InputError(f"expected {inputs} channels, got {x.shape[1]}")
     if not weight.spec.size or whole % groups or (bias and bias.shape != (outputs,)):
@@ -30,13 +44,13 @@ def convolve(t: Tracer, node: OnnxNode, x: Value, weight: Value, bias: Value | N
     if transposed and max(axis.stride for axis in axes) > MAX_DECONV_STRIDE:
         raise InputError(f"a stride is past the limit of {MAX_DECONV_STRIDE}")
 
-    rows, (down, across) = x.shape[0], (FLAT, *axes)[-2:]
+    down, across = (FLAT, *axes)[-2:]
     if len(axes) == 3:
-        x = _unfold_depth(t, x, axes[0], transposed)
+        inputs *= axes[0].kernel
         weight = t.transpose(weight, (0, 2, 1, 3, 4)) if transposed else weight
-    leading = (x.shape[1], of_group) if transposed else (whole, x.shape[1] // groups)
+    leading = (inputs, of_group) if transposed else (whole, inputs // groups)
     primitive = Convolve(
-        tuple(range(1, x.rank)),
+        (1, 2, 3)[: len(axes) + 1],
         weight=t.reshape(weight, (*leading, down.kernel, across.kernel)),
         scale=np.ones(outputs),
         bias=known(bias).astype(np.float64) if bias else np.zeros(outputs),
@@ -49,10 +63,7 @@ def convolve(t: Tracer, node: OnnxNode, x: Value, weight: Value, bias: Value | N
         ),
         groups=groups,
     )
-    y = t.emit(primitive, [x], (x.shape[0], outputs, *(axis.out for axis in axes[-2:])))
-    if len(axes) == 3:
-        return t.transpose(t.reshape(y, (rows, axes[0].out, *y.shape[1:])), (0, 2, 1, 3, 4))
-    return y
+    return primitive, axes
 
 
 def _unfold_depth(t: Tracer, x: Value, depth: Axis, transposed: bool) -> Value:

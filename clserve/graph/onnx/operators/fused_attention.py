@@ -17,6 +17,7 @@ from clserve.graph.onnx.operators.attention import (
     split_heads,
     with_past,
 )
+from clserve.graph.onnx.operators.matrices import matmul
 from clserve.graph.tracer import BOOL, Tracer
 
 _GENERATION_ONLY = "a key-value cache that is updated in place is not supported"
@@ -46,7 +47,7 @@ def projected_attention(
     past_length: Value | None = None,
 ) -> list[Value]:
     """Self-attention that includes the projection to queries, keys and values."""
-    projected = t.matmul(x, weights)
+    projected = matmul(t, node, x, weights)
     projected = t.apply("add", projected, bias) if bias else projected
     sizes = node.get("qkv_hidden_sizes") or [projected.shape[-1] // 3] * 3
     q, k, v = (split_heads(t, part, node.get("num_heads")) for part in _split_last(t, projected, sizes))

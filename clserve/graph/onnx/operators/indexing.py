@@ -20,6 +20,9 @@ _BOOL_REDUCTIONS = {"add": "maximum", "multiply": "minimum"}
 def gather(t: Tracer, node: OnnxNode, x: Value, indices: Value) -> Value:
     axis = axis_of(x, node.get("axis", 0))
     y = t.gather(x, simplified(t, indices), axis, checked=True)
+    if node.weight_scales:
+        scale, zero = (constant(each.reshape((1,) * y.rank)) for each in node.weight_scales)
+        y = t.emit(p.Dequantize(), [y, scale, zero], y.shape, scale.dtype)
     return t.expand(y, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 

@@ -10,7 +10,11 @@ from clserve.ops.spec import is_float
 
 @operator("MatMul")
 def matmul(t: Tracer, node: OnnxNode, a: Value, b: Value) -> Value:
-    y = t.matmul(t.with_rank(a, 2), t.reshape(b, (*b.shape, 1)) if b.rank == 1 else b)
+    rows, columns = t.with_rank(a, 2), t.reshape(b, (*b.shape, 1)) if b.rank == 1 else b
+    if node.weight_scales:
+        y = t.emit(node.weight_scales.applied(t.dense(rows, b)), [rows], t.product_shape(rows, b))
+    else:
+        y = t.matmul(rows, columns)
     return t.reshape(y, (*y.shape[:-2], *y.shape[-2:-1] * (a.rank > 1), *y.shape[-1:] * (b.rank > 1)))
 
 

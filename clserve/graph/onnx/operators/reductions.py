@@ -40,9 +40,10 @@ def _reduce(t: Tracer, kind: str, x: Value, axes: list[int]) -> Value:
             return t.apply("quotient", t.reduce("sum", x, axes), math.prod(x.shape[axis] for axis in axes))
         case "Max":
             return t.reduce("max", x, axes)
+        case "Min" if is_float(x.dtype):
+            return t.reduce("min", x, axes)
         case "Min":
-            mirror = "negate" if is_float(x.dtype) else "invert"
-            return t.apply(mirror, t.reduce("max", t.apply(mirror, x), axes))
+            return t.apply("invert", t.reduce("max", t.apply("invert", x), axes))
         case "Prod":
             return t.reduce("product", x, axes)
         case "L1":
