@@ -12,14 +12,16 @@ import pytest
 
 import clserve
 from tests.graph import test_families as families
+from tests.graph.random_quantized_graphs import RandomQuantizedGraph
 from tests.graph.test_families import SHAPES, C, batch, build
 from tests.support.graphs import GraphBuilder, relative_error, run_onnx_runtime
-from tests.support.guarded import random_array, session
+from tests.support.guarded import THOROUGHNESS, guarded_session, random_array, session
 from tests.support.needs import library
 from tests.support.quantizing import quantized
 
 slow = pytest.mark.full
 X = batch(SHAPES[0])
+ZERO = np.uint8(0)
 UNSIGNED = {"weights": "u8", "per_channel": False}
 FORMS = {"QDQ": {}, "QOperator": {"activations": "s8"}, "dynamic": UNSIGNED}
 
@@ -145,6 +147,66 @@ def test_a_dynamic_model_takes_its_scale_from_the_whole_batch(tmp_path):
     assert [launch.is_integer for launch in products(fused, x)] == [True]
 
 
+def test_a_dynamic_model_for_one_row_is_not_run_on_more():
+    floats = build(lambda g, x: g.Reshape(g.linear(g.Reshape(x, [4, C]), C, C), [1, 4, C]), (1, 4, C))
+    model = quantized(floats, "dynamic", **UNSIGNED)
+    assert not clserve.load(model).rows_independent
+    with pytest.raises(clserve.InputError, match="one zero point for the whole batch"):
+        run(model, batch((3, 4, C)))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda g, x, codes: g.Conv(x, g.Gather(codes(4, C, 1, 1), [1, 0])),
+        lambda g, x, codes: g.Conv(x, g.Reshape(g.MatMul(codes(4, 2), codes(2, C)), [4, C, 1, 1])),
+        lambda g, x, codes: g.Add(x, g.MatMul(g.Slice(x, [0], [0], [3]), codes(0, 1))),
+    ],
+    ids=["gathered", "multiplied", "empty"],
+)
+def test_a_weight_may_be_computed_from_codes_or_be_empty(layer):
+    g = GraphBuilder()
+    x = g.input(*X.shape)
+    model = g.model(layer(g, x, lambda *shape: g.DequantizeLinear(random_array(0, shape, "int8"), 0.01)))
+    assert relative_error(run(model, X)[0], run_onnx_runtime(model, X, optimised=False)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("axis", [{}, {"axis": 1}], ids=str)
+def test_a_quantized_softmax_of_an_old_opset(axis):
+    g, x = GraphBuilder(dtype=np.uint8), random_array(0, (2, 3, 4), "uint8")
+    parameters = np.float32(0.01), np.uint8(3), np.float32(1 / 256), np.uint8(0)
+    model = g.model(g.QLinearSoftmax(g.input(*x.shape), *parameters, opset=11, domain="com.microsoft", **axis))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    np.testing.assert_allclose(run(model, x)[0], run_onnx_runtime(model, x)[0], atol=1)
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda g, x, w: g.QLinearConv(x, 0.1, np.int32(999), w, 0.1, ZERO, 0.1, ZERO), "zero point of type int32"),
+        (lambda g, x, w: g.QLinearConv(x, 0.1, ZERO, w, 0.1, np.int32(999), 0.1, ZERO), "zero point of type int32"),
+        (lambda g, x, w: g.ConvInteger(x, w, ZERO, np.int32(999)), "zero points of their own types"),
+        (lambda g, x, w: g.Conv(g.Cast(x, to=1), g.DequantizeLinear(w, g.positive(C), axis=8)), "no axis 8"),
+        (lambda g, x, w: g.QLinearSoftmax(x, 0.1, ZERO, 0.1, ZERO, opset="13", domain="com.microsoft"), "opset"),
+    ],
+)
+def test_malformed_nodes_are_refused(layer, message):
+    g = GraphBuilder(dtype=np.uint8)
+    x, g.dtype = g.input(*X.shape), np.float32
+    with pytest.raises(clserve.Error, match=message):
+        run(g.model(layer(g, x, random_array(0, (C, C, 1, 1), "uint8"))), X.astype(np.uint8))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 8 * THOROUGHNESS))])
+def test_random_graphs_are_exact(seed):
+    graph = RandomQuantizedGraph(seed)
+    op = clserve.load(RandomQuantizedGraph(seed, rows=1).model if seed % 2 else graph.model)
+    results = (guarded_session() if seed % 3 else guarded_session("gpu", "tiled")).run(op, graph.x)
+    expected = run_onnx_runtime(graph.model, graph.x, optimised=False)
+    for result, wanted in zip(results.values() if len(expected) > 1 else [results], expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
 def test_the_documented_way_to_quantize(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(onnx.shape_inference.infer_shapes(build(families.resnet)), "model.onnx")
@@ -181,3 +243,9 @@ def test_a_transformer_that_was_optimised_and_then_quantized():
     assert {"QEmbedLayerNormalization", "QAttention"} <= {node.op_type for node in model.graph.node}
     assert relative_error(run(model, ids)[0], run_onnx_runtime(model, ids, optimised=False)[0]) < 1e-4
     assert products(model, ids)[0].is_integer
+
+
+def test_a_floor_after_integer_sums_sees_a_true_division():
+    g, x = GraphBuilder(dtype=np.uint8), np.arange(256, dtype=np.uint8)[:, None]
+    sums = g.Cast(g.MatMulInteger(g.input(256, 1), np.int8([[41]])), to=onnx.TensorProto.FLOAT)
+    np.testing.assert_array_equal(run(g.model(g.Floor(g.Div(sums, np.float32(41)))), x)[0], x)

@@ -35,6 +35,8 @@ def _rebatch_node(tracer: Tracer, node: Node, stacked: dict[Value, Value], rows:
     specs = [y.spec.with_rows(rows * y.shape[0] if y.shape else rows) for y in node.outputs]
     if isinstance(primitive, p.Reshape):
         return [tracer.reshape(stacked[node.inputs[0]], specs[0].shape)]
+    if isinstance(primitive, p.Convolve) and primitive.has_dynamic_zero and node.inputs[1] in stacked:
+        raise InputError(f"{node.layers[0]} takes one zero point for the whole batch")
     if node.output.rank and _keeps_first_axis(node, stacked):
         return tracer.add(primitive, [stacked.get(x, x) for x in node.inputs], *specs)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from clserve.graph.expression import NO_EPILOGUE
 from clserve.graph.graph import Graph, Node, Value, joined
+from clserve.graph.passes.matching import function_of
 from clserve.graph.passes.merging import merge_with_readers
 from clserve.graph.primitives import Convolve, Elementwise
 from clserve.graph.target import Target
@@ -21,7 +22,8 @@ def fold_affine(graph: Graph, target: Target) -> Graph:
     for node in reversed(graph.nodes):
         if _rounds(node) or (node.output in rounded and not isinstance(node.primitive, Convolve)):
             rounded.update(node.inputs)
-    return merge_with_readers(graph, functools.partial(_folded, rounded))
+    quantized = {node.inputs[0] for node in graph.nodes if function_of(node) == "quantize"}
+    return merge_with_readers(graph, functools.partial(_folded, rounded, quantized))
 
 
 def _rounds(node: Node) -> bool:
@@ -33,7 +35,7 @@ def _rounds(node: Node) -> bool:
     )
 
 
-def _folded(rounded: set[Value], source: Node, node: Node) -> Node | None:
+def _folded(rounded: set[Value], quantized: set[Value], source: Node, node: Node) -> Node | None:
     conv, y = source.primitive, source.output
     if not isinstance(conv, Convolve) or conv.epilogue != NO_EPILOGUE:
         return None
@@ -44,6 +46,7 @@ def _folded(rounded: set[Value], source: Node, node: Node) -> Node | None:
     if other.data is None or other.spec.size != other.shape[conv.axes[0]]:
         return None
     values = other.data.reshape(-1).astype(np.float64)
+    requantizes = conv.is_integer and node.output in quantized  # which may be off by a step
     with np.errstate(all="ignore"):
         match node.primitive.expression[-1].function:
             case "add":
@@ -52,7 +55,7 @@ def _folded(rounded: set[Value], source: Node, node: Node) -> Node | None:
                 scale, bias = (conv.scale, conv.bias - values) if comes_first else (-conv.scale, values - conv.bias)
             case "multiply":
                 scale, bias = conv.scale * values, conv.bias * values
-            case "divide" if comes_first and (conv.is_integer or node.output not in rounded):
+            case "divide" if comes_first and (node.output not in rounded or requantizes):
                 scale, bias = conv.scale / values, conv.bias / values
             case _:
                 return None

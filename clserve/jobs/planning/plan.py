@@ -22,16 +22,12 @@ from clserve.jobs.spec import JobSpec, changed_fields
 from clserve.jobs.transforms.adapter import AdaptedOp, InputAdapter
 from clserve.jobs.transforms.batching import BatchReader, RowSchema, ShapeBatcher
 from clserve.jobs.transforms.columns import OutputSchema
+from clserve.ops import Op
 from clserve.ops.interface import layers_of
 
 logger = logging.getLogger(__name__)
 
 # The fields that change the results, if they are not at their defaults.
-_MIXES_ROWS = "%r may mix the rows of a batch, so a result can depend on its neighbours."
-_DYNAMIC = (
-    "%r is dynamically quantized, so each batch has its own scales. A row's result then varies a little with its "
-    "neighbours, and so with --batch-size and where a job resumes. --batch-size 1 or static quantization avoids that."
-)
 _SETTINGS = {"resize", "crop", "interpolation", "mean", "std", "model_layout", "input_layout", "id_column"}
 _SETTINGS |= {"top_k", "images", "image_range", "precision"}
 _SETTINGS |= {"crop_offset", "max_side", "letterbox", "softmax", "normalize", "pooling", "argmax"}
@@ -92,9 +88,9 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     reader = BatchReader(preprocessing.function, batcher, source.probes(sample), keeps_sizes, has_metadata)
     planner = ReadingPlanner(spec, source, preprocessing, adapted, reader, batcher)
     settings = _settings(spec, model, source) | described | preprocessing.settings
+    if not adapter.op.rows_independent:
+        _warn_of_mixed_rows(model.op, fixed_rows, spec.batch_size)
     if not adapter.op.rows_independent and not fixed_rows:
-        is_dynamic = any(isinstance(each, Model) and quantizes_dynamically(each) for each in layers_of(model.op))
-        logger.warning(_DYNAMIC if is_dynamic else _MIXES_ROWS, model.op.label)
         settings["batch_size"] = planner.usual_batch_size()
     settings = json.loads(json.dumps(settings))  # as they will be read back
     manifest = Manifest(
@@ -107,6 +103,19 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     )
     readings = planner.plan(on_gpu=False), planner.plan(on_gpu=True)
     return JobPlan(spec, adapter, encoding, *readings, sample, (schema, rows), manifest)
+
+
+def _warn_of_mixed_rows(op: Op, fixed_rows: int | None, batch_size: int | None) -> None:
+    if not any(isinstance(each, Model) and quantizes_dynamically(each) for each in layers_of(op)):
+        if not fixed_rows:
+            logger.warning("%r may mix the rows of a batch, so a result can depend on its neighbours.", op.label)
+    elif (fixed_rows or batch_size) != 1:
+        logger.warning(
+            "%r is dynamically quantized, so each batch has its own scales. A row's result then varies a little with "
+            "its neighbours, which change when a job resumes. Static quantization avoids that%s.",
+            op.label,
+            "" if fixed_rows else ", and so does --batch-size 1",
+        )
 
 
 def _output_schema(adapted: AdaptedOp, rows: int, encoding: Encoding) -> OutputSchema:

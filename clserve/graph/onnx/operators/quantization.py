@@ -39,6 +39,8 @@ def quantize(t: Tracer, node: OnnxNode, x: Value, scale: Value, zero: Value | No
 
 @operator("DequantizeLinear", moves_only=True)
 def dequantize(t: Tracer, node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    if zero and zero.dtype != x.dtype:
+        raise InputError(f"a {x.dtype} tensor cannot have a zero point of type {zero.dtype}")
     scale = _placed(t, node, _as_floats(t, scale, dtype_of(node.get("output_dtype", 0))), x)
     x, zero = (
         each if is_plain(each.dtype) else _as_floats(t, each, FLOAT32) for each in (x, zero or constant(0, x.dtype))
@@ -121,7 +123,8 @@ def convolve_integers(
 
 
 def _sums(t: Tracer, conv: p.Convolve, x: Value, zero: Value, weight_zero: Value, shape: tuple[int, ...]) -> Value:
-    if x.dtype not in QUANTIZED_DTYPES or conv.weight.dtype not in QUANTIZED_DTYPES or zero.dtype != x.dtype:
+    pairs = (x, zero), (conv.weight, weight_zero)
+    if any(codes.dtype not in QUANTIZED_DTYPES or own.dtype != codes.dtype for codes, own in pairs):
         raise InputError("expected uint8 or int8 tensors, with zero points of their own types")
     conv = replace(conv, weight_zeros=tuple(known(weight_zero).reshape(-1).tolist()), epilogue=INTEGER_SUMS)
     if zero.data is None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from onnx import TensorProto, helper
 
+from clserve.errors import InputError
 from clserve.graph.onnx.node import OnnxNode
 
 _OPSET = 21  # of the nodes that quantize and dequantize
@@ -40,7 +41,9 @@ class _Rewriter:
     def as_float(self, kind: str, *inputs: str, **attributes: object) -> str:
         """With the old node's attributes."""
         attributes = {each.name: each for each in self.node.proto.attribute} | attributes
-        y = self.add(kind, *inputs, opset=self.node.get("opset", self.node.opset), outputs=len(self.node.outputs))
+        if not isinstance(opset := self.node.get("opset", self.node.opset), int):
+            raise InputError(f"it is not valid ONNX: {self.node}: its opset is not an integer")
+        y = self.add(kind, *inputs, opset=opset, outputs=len(self.node.outputs))
         self.nodes[-1].proto.attribute.extend(
             value if hasattr(value, "DESCRIPTOR") else helper.make_attribute(name, value)
             for name, value in attributes.items()
@@ -64,7 +67,9 @@ class _Rewriter:
 
 def _unary(r: _Rewriter) -> None:
     x, is_nhwc = r.dequantized(0), r.node.get("channels_last")
-    y = r.as_float(_float_kind(r), r.add("Transpose", x, perm=[0, 3, 1, 2]) if is_nhwc else x)
+    # ONNX Runtime's default, even for opsets in which that of Softmax is 1.
+    axis = {"axis": r.node.get("axis", -1)} if _float_kind(r) == "Softmax" else {}
+    y = r.as_float(_float_kind(r), r.add("Transpose", x, perm=[0, 3, 1, 2]) if is_nhwc else x, **axis)
     r.quantized(r.add("Transpose", y, perm=[0, 2, 3, 1]) if is_nhwc else y, 3, like=0)
 
 

@@ -11,7 +11,11 @@ from clserve.ops.quantization import QUANTIZED_DTYPES
 
 def keep_weights_quantized(nodes: Sequence[OnnxNode], constants: Mapping[str, Value]) -> None:
     producers = {node.outputs[0]: node for node in nodes if node.kind == "DequantizeLinear"}
+    fixed = {"", *constants}
     for node in nodes:
+        if fixed.issuperset(node.inputs):  # it is folded, and may give another layer's weight
+            fixed.update(node.outputs)
+            continue
         if not (place := _weight_of(node)) or not (source := producers.get(node.inputs[place[0]])):
             continue
         if (
@@ -21,15 +25,17 @@ def keep_weights_quantized(nodes: Sequence[OnnxNode], constants: Mapping[str, Va
         ):
             continue
         (position, axis), (codes, scale, *zero) = place, (known(constants[name]) for name in source.inputs if name)
-        if codes.dtype not in QUANTIZED_DTYPES or (node.kind != "Gather" and codes.ndim < 2):
+        if codes.dtype not in QUANTIZED_DTYPES or not codes.size or (node.kind != "Gather" and codes.ndim < 2):
             continue
         if node.kind not in ("Conv", "ConvTranspose", "Gather") and codes.ndim > 2:
             continue
         zeros = zero[0] if zero else np.zeros(scale.shape, codes.dtype)
         is_along = (
-            axis is not None and source.get("axis", 1) % codes.ndim == axis and scale.shape == (codes.shape[axis],)
+            axis is not None
+            and source.get("axis", 1) in (axis, axis - codes.ndim)
+            and scale.shape == (codes.shape[axis],)
         )
-        if (scale.size == 1 or is_along) and zeros.size == scale.size:
+        if (scale.size == 1 or is_along) and (zeros.size, zeros.dtype) == (scale.size, codes.dtype):
             node.inputs[position] = source.inputs[0]
             node.weight_scales = WeightScales(scale.reshape(-1), zeros.reshape(-1))
 
