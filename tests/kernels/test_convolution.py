@@ -125,3 +125,25 @@ def test_requantization_rounds_halves_to_even_and_saturates(dtype):
     x = (np.array([-5, -3, -1, 1, 3, 5]) + zero).astype(dtype).reshape(1, 1, 1, -1)
     y = guarded_session().run(op, x).astype(int) - zero
     assert y.reshape(2, -1).tolist() == [[-2, -2, 0, 0, 2, 2], [-128, -128, -100, 100, 127, 127]]
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "dilation"), [((3, 3), (1, 1), (1, 1)), ((3, 3), (2, 2), (1, 1)), ((5, 2), (3, 2), (2, 3))]
+)
+def test_depthwise_layers_between_nchw_arrays_convert_neither(window, stride, dilation):
+    forced, geometry = guarded_session("avx2"), {"stride": stride, "dilation": dilation, "padding": ((4, 1), (2, 3))}
+    op = ops.Conv(weight=random_array(0, (3, 1, *window)), bias=random_array(1, 3), groups=3, **geometry)
+    for size in [(4, 1), (7, 7), (9, 16), (14, 41)]:
+        forced.check(op, x := random_array(2, (2, 3, *size)))
+        assert forced.kernels(op, x) == ["depthwise_planes"]
+    x[0, 0, 5, -1] = np.inf
+    np.testing.assert_array_equal(np.isfinite(forced.run(op, x)), np.isfinite(op.reference(x)))
+
+
+@pytest.mark.parametrize("style", ["avx2", pytest.param("avx512", marks=slow), pytest.param("neon", marks=slow)])
+def test_pointwise_layers_between_nchw_arrays_convert_neither(style):
+    for inputs, outputs, stride, size in [(5, 7, 1, (7, 7)), (33, 1, (2, 3), (9, 20)), (2048, 13, (3, 1), (10, 17))]:
+        weight = random_array(0, (outputs, inputs, 1, 1))
+        op = ops.Conv(weight=weight, bias=random_array(1, outputs), stride=stride, activation="relu")
+        guarded_session(style).check(op, x := random_array(2, (3, inputs, *size)))
+        assert guarded_session(style).kernels(op, x) == ["simd_planes"]

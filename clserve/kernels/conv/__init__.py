@@ -10,7 +10,7 @@ from clserve.graph.graph import constant
 from clserve.graph.primitives import Convolve
 from clserve.graph.target import Family, Target
 from clserve.kernels.builder import Builder, Output, TileChoice
-from clserve.kernels.conv import depthwise, simd, space_to_depth, tensor_core, tiled
+from clserve.kernels.conv import depthwise, planes, simd, space_to_depth, tensor_core, tiled, winograd
 from clserve.kernels.conv.problem import ConvProblem, padding_length
 from clserve.kernels.convert import convert, convert_pixels, pitched
 from clserve.kernels.epilogue import BoundEpilogue, bind_epilogue
@@ -44,7 +44,9 @@ def convolve(builder: Builder, conv: Convolve, inputs: list[Tensor], y: Output) 
     """The result has its channels last, unless the family can write the caller's NCHW and so save a pass over it."""
     family, rank = choose_family(conv, builder.target), len(y.spec.shape)
     order = row_major(rank) if len(conv.axes) == 1 else channels_last(rank)
-    if family == "tensor_core" and space_to_depth.applies(conv, inputs[0]):
+    if keeps_planes := planes.applies(conv, family, inputs, y, builder.target):
+        x = inputs[0]
+    elif family == "tensor_core" and space_to_depth.applies(conv, inputs[0]):
         conv, x = space_to_depth.rearranged(builder, conv, inputs[0])
     else:
         x = _input_images(builder, conv, inputs[0], order, family)
@@ -52,6 +54,9 @@ def convolve(builder: Builder, conv: Convolve, inputs: list[Tensor], y: Output) 
     y = epilogue.stored(y)
     is_planar = family == "simd" and len(conv.axes) == 3 and y.final_order == NCHW
     is_planar &= not (epilogue.operands or conv.is_integer)
+    if is_planar and conv.groups == 1 and winograd.applies(conv, y.spec, min(builder.target.vector_width, 8)):
+        is_planar = False  # that saves more than a conversion costs
+    is_planar |= keeps_planes
     result = y.allocate(NCHW) if is_planar else builder.allocate_pitched(y, order)
     problem = ConvProblem(conv, x, _as_images(conv, result), epilogue, is_planar)
     if conv.has_dynamic_zero:
@@ -61,12 +66,12 @@ def convolve(builder: Builder, conv: Convolve, inputs: list[Tensor], y: Output) 
         problem = replace(problem, dot_products=True)
         if any(conv.signed_zeros):
             problem = replace(problem, window_sums=_window_sums(builder, family, problem))
-    _launch(builder, family, problem)
+    _launch(builder, family, problem, keeps_planes)
     return result
 
 
-def _launch(builder: Builder, family: Family, problem: ConvProblem) -> None:
-    kernels = _FAMILIES[family]
+def _launch(builder: Builder, family: Family, problem: ConvProblem, keeps_planes: bool = False) -> None:
+    kernels = planes if keeps_planes else _FAMILIES[family]
 
     def launch(builder: Builder, tile: object, output: Tensor) -> None:
         kernels.launch(builder, problem if output is problem.y else replace(problem, y=output), tile)

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clserve.graph.primitives import Convolve
+from clserve.graph.primitives import Convolve, Window
 from clserve.graph.target import Target
 from clserve.kernels.builder import Builder
 from clserve.kernels.conv.phases import ReductionOrder
 from clserve.kernels.conv.problem import ConvProblem
+from clserve.kernels.defines import Defines
 from clserve.kernels.launch import ceil_div, divisor
 from clserve.kernels.tensor import NHWC
 from clserve.ops.window import span
@@ -30,15 +31,15 @@ def applies(conv: Convolve) -> bool:
     return conv.in_channels == conv.groups
 
 
-def _is_unrolled(problem: ConvProblem) -> bool:
-    window = problem.conv.window
+def is_unrolled(conv: Convolve) -> bool:
+    window = conv.window
     small = max(window.size[0], span(window.size[1], window.dilation[1]), *window.stride) <= _LARGEST_UNROLLED
-    return small and problem.geometry.group_outputs == 1 and not window.transposed
+    return small and conv.out_channels == conv.groups and not window.transposed
 
 
 def space(problem: ConvProblem, target: Target) -> list[DepthwiseTile]:
     width = target.width_for(problem.geometry.out_channels, problem.x.dtype)
-    if not _is_unrolled(problem):
+    if not is_unrolled(problem.conv):
         return [DepthwiseTile(1, 1, width)]
     window = problem.conv.window
     if target.is_cpu:
@@ -52,7 +53,12 @@ def space(problem: ConvProblem, target: Target) -> list[DepthwiseTile]:
 
 
 def launch(builder: Builder, problem: ConvProblem, tile: DepthwiseTile) -> None:
-    (_unrolled if _is_unrolled(problem) else _by_taps)(builder, problem, tile)
+    (_unrolled if is_unrolled(problem.conv) else _by_taps)(builder, problem, tile)
+
+
+def window_defines(window: Window) -> Defines:
+    pairs = {"WINDOW": window.size, "STRIDE": window.stride, "DILATION": window.dilation}
+    return {f"{name}_{axis}": size for name, pair in pairs.items() for axis, size in zip("YX", pair, strict=True)}
 
 
 def _unrolled(builder: Builder, problem: ConvProblem, tile: DepthwiseTile) -> None:
@@ -66,11 +72,10 @@ def _unrolled(builder: Builder, problem: ConvProblem, tile: DepthwiseTile) -> No
     builder.launch_grid(
         "conv/depthwise.cl",
         problem.defines(tile.width)
-        | {"ROWS": tile.rows, "COLUMNS": tile.columns, "WINDOW_Y": window.size[0], "WINDOW_X": window.size[1]}
+        | {"ROWS": tile.rows, "COLUMNS": tile.columns}
         | {"IN_PLACE": not (problem.x.is_dense(NHWC) and problem.y.is_dense(NHWC))}
         | ({"PTX_CLAMP": 1} if builder.target.tensor_cores else {})
-        | {"STRIDE_Y": window.stride[0], "STRIDE_X": window.stride[1]}
-        | {"DILATION_Y": window.dilation[0], "DILATION_X": window.dilation[1]},
+        | window_defines(window),
         problem.y.shape[0] * bands * strips,
         g.out_channels // tile.width,
         *problem.arguments(problem.constant(("depthwise", block), pack), 1),

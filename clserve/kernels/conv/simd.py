@@ -52,7 +52,7 @@ def space(problem: ConvProblem, target: Target) -> list[SimdTile | Winograd]:
             return [SimdTile(_PIXELS_BY_FEW_OUTPUTS[g.group_outputs], g.group_outputs, lanes, along_inputs=True)]
     direct = [tile._replace(cached_bytes=cached) for cached in _CACHED_BYTES for tile in _best_tiles(problem, width)]
     for lanes in widths:
-        if _is_plain(problem) and winograd.applies(problem, lanes):
+        if _is_plain(problem) and winograd.applies(problem.conv, problem.y.spec, lanes):
             tiles = _best_tiles(problem, lanes)
             return [*(Winograd(*tile[:3], patches) for patches in _PATCHES for tile in tiles), direct[0]]
     return list(dict.fromkeys([*direct, _best_tiles(problem, widths[1])[0]]))

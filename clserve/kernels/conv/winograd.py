@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clserve.graph.primitives import Convolve
 from clserve.kernels.builder import Builder
 from clserve.kernels.conv.phases import pad_groups
 from clserve.kernels.conv.problem import ConvProblem
 from clserve.kernels.launch import Memory, ceil_div, divisor
+from clserve.ops.spec import Spec
 
 _A, _B = 0.625, 1.5
 _FEWEST_CHANNELS = 16
@@ -25,18 +27,14 @@ class Winograd(NamedTuple):
     patches: int  # in a task. More share each weight, and fewer fit in a nearer cache.
 
 
-def applies(problem: ConvProblem, width: int) -> bool:
-    """The batch size has no say, so that a row's result does not depend on its batch."""
-    g, window = problem.geometry, problem.conv.window
+def applies(conv: Convolve, y: Spec, width: int) -> bool:
+    """For one group. The batch size has no say, so that a row's result does not depend on its batch."""
+    (_, outputs, rows, columns), inputs, window = y.shape, conv.in_channels, conv.window
     plain = (window.size, window.stride, window.dilation, window.transposed) == ((3, 3), (1, 1), (1, 1), False)
-    fits = (
-        g.group_inputs % width == 0
-        and g.out_channels % width == 0
-        and min(g.group_inputs, g.out_channels) >= _FEWEST_CHANNELS
-    )
-    products = 36 * ceil_div(g.out_height, 4) * ceil_div(g.out_width, 4)
-    pays = 2 * products <= 9 * g.out_height * g.out_width and g.group_inputs * g.out_channels <= _MOST_WEIGHTS
-    return plain and fits and pays and g.group_inputs <= _MOST_INPUTS
+    fits = inputs % width == outputs % width == 0 and min(inputs, outputs) >= _FEWEST_CHANNELS
+    products = 36 * ceil_div(rows, 4) * ceil_div(columns, 4)
+    pays = 2 * products <= 9 * rows * columns and inputs * outputs <= _MOST_WEIGHTS
+    return plain and fits and pays and inputs <= _MOST_INPUTS
 
 
 def launch(builder: Builder, problem: ConvProblem, tile: Winograd) -> None:
