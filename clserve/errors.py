@@ -33,6 +33,10 @@ class TooLargeError(DeviceError):
     """A row, or a result, that a sound device cannot hold. Trying it again does not help."""
 
 
+class UnusableDeviceError(DeviceError):
+    """A device that cannot be opened, or fails its self-test."""
+
+
 class ClusterError(Error):
     """Ray itself has failed, so no batch is to blame and none can run."""
 

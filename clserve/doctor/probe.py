@@ -13,14 +13,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
 import clserve
 from clserve.errors import DeviceError, Error
+from clserve.runtime.device.self_test import check_convolution
 from clserve.runtime.folders import make_scratch_folder
 
 _RESULT_PREFIX = "clserve-probe:"  # drivers print to standard output too
-_ERROR_LIMIT = 1e-5
 
 _LAST_LINES = 4
 _KILL_WAIT_SECONDS = 5  # a process that is stuck in a driver may never exit
@@ -81,23 +79,13 @@ def _devices() -> object:
 
 
 def _kernel(index: str) -> None:
-    _check_convolution(clserve.Session(int(index)).run)
+    check_convolution(clserve.Session(int(index)).run)
 
 
 def _pool() -> str:
     with clserve.Pool(workers=1, address="local") as pool:
-        _check_convolution(lambda op, x: pool.map(op, [x])[0])
+        check_convolution(lambda op, x: pool.map(op, [x])[0])
         return pool.workers[0].device.name
-
-
-def _check_convolution(run: Callable[[clserve.ops.Op, np.ndarray], np.ndarray]) -> None:
-    random = np.random.default_rng(0)
-    op = clserve.ops.Conv(weight=random.standard_normal((16, 4, 3, 3), np.float32), activation="tanh")
-    x = random.standard_normal((1, 4, 6, 6), np.float32) / 8
-    expected = np.asarray(op.reference(x))
-    error = np.linalg.norm(run(op, x) - expected) / np.linalg.norm(expected)
-    if not error < _ERROR_LIMIT:
-        raise DeviceError(f"a convolution gave a wrong result (relative error {error:.1e})")
 
 
 def main(name: str, *arguments: str) -> None:

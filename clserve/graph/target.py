@@ -11,6 +11,7 @@ from clserve.ops.spec import FLOAT16, FLOAT32
 Precision = Literal["fp32", "tf32", "fp16"]
 Family = Literal["simd", "tiled", "tensor_core", "depthwise"]
 Int8Instructions = Literal["avx512_vnni", "avx_vnni", "avx512", "avx2"]
+SMALLEST_GROUP = 64  # that the GPU kernels work with
 FP32_LIMIT, REDUCED_LIMIT = 1e-5, 2e-3  # of one layer's relative L2 error
 
 
@@ -27,6 +28,8 @@ class Target:
     tensor_cores: bool = False  # inline PTX with mma.sync, ldmatrix and cp.async
     warpgroups: bool = False  # and Hopper's wgmma
     int8_instructions: Int8Instructions | None = None  # what inline assembly may use on a CPU
+    group_size: int = 256  # the most work-items that a portable kernel's group has: a power of two
+    local_bytes: int = 227 << 10  # of one work-group
     doubles: bool = True  # float64 arithmetic
     parameter_bytes: int = 1024  # of one kernel's arguments
     precision: Precision = "fp32"

@@ -9,7 +9,7 @@ import numpy as np
 
 from clserve.graph.target import Target
 from clserve.kernels.defines import Defines
-from clserve.kernels.launch import GPU_GROUP, ByValue, Constant, Launch, Memory, NodeInfo, ceil_div, divisor, program
+from clserve.kernels.launch import ByValue, Constant, Launch, Memory, NodeInfo, ceil_div, divisor, program
 from clserve.kernels.tensor import Order, Tensor, new_tensor
 from clserve.ops.spec import FLOAT32, Spec, is_narrow_float
 
@@ -120,7 +120,7 @@ class Builder:
         if self.target.is_cpu:
             groups, size = min(outers, outers * inners, _TASKS_PER_CORE * self.target.compute_units), 1
         else:
-            groups, size = ceil_div(outers * inners, GPU_GROUP), GPU_GROUP
+            groups, size = ceil_div(outers * inners, self.target.group_size), self.target.group_size
         self.launch(
             path, defines, (groups,), size, *arguments, (outers, divisor(inners)), is_vendor_specific=is_vendor_specific
         )

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-GPU_GROUP = 256
 
 
 class Program(NamedTuple):

@@ -31,6 +31,7 @@ from clserve.runtime.device.capacity import check_host_memory
 from clserve.runtime.device.discovery import opencl_device
 from clserve.runtime.device.first_use_check import fault_of
 from clserve.runtime.device.opencl import cl, open_context, refuse_forked_child
+from clserve.runtime.device.self_test import check_convolution
 from clserve.runtime.device.traits import target_of
 from clserve.runtime.devices import Device
 from clserve.runtime.memory.buffers import BufferPool, DeviceMemory
@@ -38,6 +39,7 @@ from clserve.runtime.memory.host_arrays import HostArrays
 from clserve.runtime.memory.transfers import SharedStream, StagedStream, TransferStream
 from clserve.runtime.plan import Plan
 from clserve.runtime.planner import Planner, Rows, SlicedPlan
+from clserve.runtime.pocl.cpu_target import is_pip_build
 from clserve.runtime.profile import Profile
 from clserve.runtime.tuning_store import read_tuned
 
@@ -68,6 +70,12 @@ class Engine:
         for _ in range(_STREAMS):
             self._streams.put(None)  # made when first needed
         self._checked_kernels = frozenset[str]()
+
+    def tested(self) -> "Engine":
+        """Raises `UnusableDeviceError` if a small layer fails. pip's PoCL, which the test suite covers, is trusted."""
+        if not is_pip_build(self.handle.platform.version):
+            check_convolution(lambda op, x: self.execute(self.prepare(op, x)).result)
+        return self
 
     @property
     def memory_bytes(self) -> int:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clserve.compiler.launch_list import LaunchList
-from clserve.errors import InputError
+from clserve.errors import DeviceError, InputError
+from clserve.graph.target import SMALLEST_GROUP
 from clserve.kernels.launch import Constant, Launch, Memory, NodeInfo, Program, pack
 from clserve.runtime.build.programs import Programs, ProgramSource
 from clserve.runtime.device.opencl import cl
@@ -18,10 +19,15 @@ from clserve.runtime.memory.buffers import DeviceMemory
 from clserve.runtime.profile import LaunchProfile
 
 # The kernels that a profile lists under another name than their own.
-_FAMILIES = {"simd_pointwise": "simd", "simd_winograd": "simd", "depthwise_taps": "depthwise"}
-_FAMILIES |= {"arg_reduce": "locate", "normalize_rows": "rescale", "tma_gemm": "tensor_core"}
-_FAMILIES |= {"matmul_tensor_core": "matmul", "simd_int8": "simd", "tensor_core_int8": "tensor_core"}
+_FAMILIES = {"arg_reduce": "locate", "normalize_rows": "rescale", "matmul_tensor_core": "matmul"}
+_FAMILIES |= {f"simd_{form}": "simd" for form in ("pointwise", "planes", "winograd", "int8")}
+_FAMILIES |= dict.fromkeys(("depthwise_taps", "depthwise_planes"), "depthwise")
+_FAMILIES |= dict.fromkeys(("tma_gemm", "tensor_core_int8"), "tensor_core")
 _FAMILIES |= {f"attention_{form}": "attention" for form in ("simd", "tiled", "tensor_core")}
+
+
+class GroupTooLargeError(DeviceError):
+    """A kernel's work-groups do not fit the device."""
 
 
 class _BoundLaunch(NamedTuple):
@@ -65,6 +71,9 @@ class Plan:
 
     def _bind(self, launch: Launch, program: cl.Program, memory: DeviceMemory) -> _BoundLaunch:
         kernel, tensors = cl.Kernel(program, launch.program.kernel_name), []
+        # NVIDIA's driver understates the limits, and so does Mesa 22. The smallest groups are left to the launch.
+        if launch.group_size > SMALLEST_GROUP and not launch.is_vendor_specific:
+            _check_limits(kernel, launch, memory.context.devices[0])
         sizes: dict[object, int] = {}
         for position, argument in enumerate(launch.arguments):
             if isinstance(argument, Memory):
@@ -111,6 +120,16 @@ class Plan:
                 kernel.set_arg(position, buffers[slot])
             events.append(cl.enqueue_nd_range_kernel(queue, kernel, global_size, local_size))
         return events
+
+
+def _check_limits(kernel: cl.Kernel, launch: Launch, device: cl.Device) -> None:
+    items = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+    local_bytes = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device)
+    if launch.group_size > items or local_bytes > device.local_mem_size:
+        raise GroupTooLargeError(
+            f"{launch.program.kernel_name} needs groups of {launch.group_size} work-items and {local_bytes:,} bytes of "
+            f"local memory, but {device.name.strip()} gives it {items} and {device.local_mem_size:,}"
+        )
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import functools
 import threading
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from clserve.compiler.launch_list import LaunchList, compile_graph
 from clserve.errors import InputError
 from clserve.graph.batching.row_independence import keeps_rows_apart
 from clserve.graph.graph import Graph, identity
-from clserve.graph.target import Target
+from clserve.graph.target import SMALLEST_GROUP, Target
 from clserve.graph.tracing import graph_of
 from clserve.ops import Op, Pad
 from clserve.ops.batches import Batch, Given, Specs, check_batch, describe, each
@@ -23,7 +24,7 @@ from clserve.ops.spec import FLOAT32, FLOAT64, Layout, Spec
 from clserve.runtime.build.programs import Programs, ProgramSource
 from clserve.runtime.device.capacity import Capacity, check_host_memory
 from clserve.runtime.memory.buffers import DeviceMemory
-from clserve.runtime.plan import Plan
+from clserve.runtime.plan import GroupTooLargeError, Plan
 
 _PLANS_KEPT = 128
 _GPU_WEIGHT_BYTES, _CPU_WEIGHT_BYTES = 4 << 30, 2 << 30  # a CPU's are host memory
@@ -75,7 +76,8 @@ class Planner:
         if sliced := self.cached(op, batch, layout):
             sources["memory"] += sliced.program_count
             return sliced
-        key, sliced = self._key(op, batch, layout), self._make(op, batch, layout, sources)
+        sliced = self._make_within_limits(op, batch, layout, sources)
+        key = self._key(op, batch, layout)
         # A model that is over the budget by itself keeps its other shapes' plans, which share its weights.
         limit = max(self._weight_bytes, sliced.constant_bytes * 5 // 4)
         with self._lock:
@@ -89,6 +91,16 @@ class Planner:
 
     def _key(self, op: Op, batch: Batch, layout: Layout) -> object:
         return op.fingerprint, layout, self.target, identity(describe(op, batch, layout))
+
+    def _make_within_limits(self, op: Op, batch: Batch, layout: Layout, sources: Counter[ProgramSource]) -> SlicedPlan:
+        """A built kernel may allow smaller groups than its device does, as when it needs many registers."""
+        while True:
+            try:
+                return self._make(op, batch, layout, sources)
+            except GroupTooLargeError:
+                if self.target.group_size <= SMALLEST_GROUP:
+                    raise
+                self.target = replace(self.target, group_size=self.target.group_size // 2)
 
     def _make(self, op: Op, batch: Batch, layout: Layout, sources: Counter[ProgramSource]) -> SlicedPlan:
         given = describe(op, batch, layout)

@@ -1,10 +1,13 @@
 """`Session`: runs ops on one device, in the caller's own process."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
+from clserve.errors import UnusableDeviceError
 from clserve.graph.target import Precision, check_precision
 from clserve.ops import Op
 from clserve.ops.spec import Layout
+from clserve.runtime.device.description import is_simulator
 from clserve.runtime.devices import Device, devices, matching_devices
 from clserve.runtime.profile import Profile
 
@@ -21,10 +24,7 @@ class Session:
 
     def __init__(self, device: str | int | Device = "auto", precision: Precision = "fp32") -> None:
         check_precision(precision)
-        chosen = matching_devices(device.index if isinstance(device, Device) else device, devices())[0]
-        from clserve.runtime.engine import Engine
-
-        self._engine = Engine(chosen, precision)
+        self._engine = _open(device.index if isinstance(device, Device) else device, precision)
         self._precision = precision
 
     @property
@@ -45,6 +45,21 @@ class Session:
 
     def __repr__(self) -> str:
         return f"Session(device={self.device.name!r}, precision={self.precision!r})"
+
+
+def _open(spec: str | int, precision: Precision) -> "Engine":
+    candidates = devices()
+    chosen = matching_devices(spec, candidates)[0]
+    from clserve.runtime.engine import Engine
+
+    is_auto = isinstance(spec, str) and spec.casefold() == "auto"
+    for following in (each for each in candidates if is_auto and each != chosen and not is_simulator(each)):
+        try:
+            return Engine(chosen, precision).tested()
+        except UnusableDeviceError as error:
+            warnings.warn(f"{chosen} is not usable, so {following} is tried: {error}", RuntimeWarning, stacklevel=3)
+            chosen = following
+    return Engine(chosen, precision)
 
 
 def engine_of(session: Session) -> "Engine":

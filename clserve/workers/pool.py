@@ -1,15 +1,17 @@
 """`Pool`: runs an op over many batches, on workers that each own a device."""
 
 import contextlib
+import logging
 import weakref
 from collections.abc import Generator, Iterable, Sized
 from concurrent.futures import Future
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, Self
 
 from clserve.cluster.environment import importing_ray
 from clserve.cluster.sharing import check_platform
-from clserve.errors import BatchError
+from clserve.errors import BatchError, UnusableDeviceError
 from clserve.graph.target import Precision
 from clserve.ops.base import Op, require_op
 from clserve.ops.batches import check_layout
@@ -19,6 +21,8 @@ from clserve.workers.settings import CallOptions, Seconds, Settings, check_batch
 from clserve.workers.transport.messages import Shapes, Usage, Worker
 
 __all__ = ["Pool"]
+
+logger = logging.getLogger(__name__)
 
 OnError = Literal["raise", "return"]
 _Pairs = Generator[tuple[int, Any], None, None]  # each batch's index and result
@@ -74,7 +78,11 @@ class Pool:
         )
         with importing_ray():
             from clserve.workers.service import Service
-        self._service = Service(settings)
+        try:
+            self._service = Service(settings)
+        except UnusableDeviceError as error:
+            logger.warning("No GPU is usable, so this pool runs on the CPU. %s", error)
+            self._service = Service(replace(settings, device="cpu"))
         weakref.finalize(self, self._service.close_when_idle).atexit = False
 
     @property

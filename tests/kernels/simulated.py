@@ -37,6 +37,7 @@ def layers():
     signed = ops.Quantization(input=(0.02, -7), weight=(0.01, 0), output=(2, 5))
     yield ops.Conv(weight=weight(5, 19, 2, 2, dtype="i1"), padding=1, quantization=signed), (1, 19, 2, 3), "i1"
     yield ops.Conv(weight=weight(6, 1, 3, 3, dtype="u1"), groups=6, padding=1, quantization=signed), (1, 6, 3, 4), "i1"
+    yield ops.Conv(weight=weight(7, 3, 1, 1), stride=(2, 1)), (2, 3, 5, 13), "f2"
     wide = ops.Conv(weight=weight(16, 16, 3, 3), padding=1)
     yield ops.Sequential(ops.Conv(weight=weight(16, 8, 1, 1), stride=2), wide), (1, 8, 13, 15), "f4"
     yield ops.Conv(weight=weight(12, 1, 3, 3), groups=12, padding=2, stride=2), (2, 12, 4, 7), "f4"
@@ -116,8 +117,14 @@ def main(style):
     session._engine._streams.put(SharedStream(session._engine._memory))
     planner.target = replace(planner.target, **{"is_cpu": True} | STYLES[style])
     decode_sound_and_damaged_jpegs(session)
+    check_layers(session, LAYOUTS)
+
+
+def check_layers(session, layouts):
     for op, shape, dtype in layers():
-        for layout in LAYOUTS:
+        if dtype == "i4" and not session._engine.target.doubles:
+            continue
+        for layout in layouts:
             # Buffers that are exactly as large as their tensors, so that the simulator knows the true bounds.
             session._engine._scratch.clear()
             x = in_layout(random_array(1, shape, dtype), layout)

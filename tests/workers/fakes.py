@@ -32,6 +32,7 @@ class FakeCluster:
 
     def __init__(self, monkeypatch):
         self.on_run = lambda batch: None
+        self.on_open = lambda placement, precision, self_test: None  # may give an error
         self.actors = {}  # by pid
         self._pids = itertools.count(1)
         self._paused = set()
@@ -94,7 +95,7 @@ class _Actor:
         self._refs, self._killed = [], False
         actor = engine_actor.EngineActor()
         actor._engine = _Engine(cluster, pid)
-        self.open = _remote(lambda *_: _Ref.of(Worker(NODE.devices[0], NODE.id, pid)))
+        self.open = _remote(lambda *given: _Ref.of(cluster.on_open(*given) or Worker(NODE.devices[0], NODE.id, pid)))
         self.watch = _remote(lambda: self._call(lambda: [actor.watch()], returns=1)[0])
         self.run = _remote(lambda request, batch: self._call(lambda: actor.run(request, _resolve(batch)), returns=2))
 

@@ -29,12 +29,15 @@ class TensorCoreTile(NamedTuple):
     stages: int
     warpgroups: bool = False
 
+    def local_bytes(self, result_itemsize: int) -> int:
+        """For its stages, or for its results on their way out."""
+        return max(self.stages * (self.m + self.n) * _STEP_BYTES, self.m * (self.n + 8) * result_itemsize)
+
 
 def _warpgroups(rows: int, columns: int, stages: int) -> TensorCoreTile:
     return TensorCoreTile(rows, columns, rows // 16, 1, stages, warpgroups=True)
 
 
-# These fit in the 99 KB of local memory that the smallest supported GPUs give a group.
 _WARP_TILES = (
     TensorCoreTile(128, 32, 4, 1, 3),
     TensorCoreTile(128, 128, 2, 4, 3),
@@ -86,7 +89,8 @@ def _implicit_gemm_tiles(problem: ConvProblem, target: Target) -> list[TensorCor
     taps = problem.conv.window.size[0] * problem.conv.window.size[1]
     steps = ceil_div(taps * reduction.channels, reduction.step * problem.phase_count)
     if not target.warpgroups:
-        return list(dict.fromkeys([_warp_tile(outputs, steps), *_WARP_TILES]))
+        tiles = dict.fromkeys([_warp_tile(outputs, steps), *_WARP_TILES])
+        return [tile for tile in tiles if tile.local_bytes(problem.y.dtype.itemsize) <= target.local_bytes]
     if target.precision == "fp32" and not problem.conv.is_integer:
         usual, others = (64, 64 if outputs > 32 else 32, 3), list(_3XTF32_SHAPES)
     else:

@@ -16,10 +16,15 @@ class GemmTile(NamedTuple):
     item_n: int
     depth: int
 
+    @property
+    def items(self) -> int:
+        return self.m // self.item_m * (self.n // self.item_n)
 
-# At most 256 work-items and 32 KB of local memory, which every GPU has. The usual two have their relative speeds
-# when every column is in use.
+
+# All fit the 32 KB of local memory that OpenCL 1.2 requires. The usual ones, for groups of 128 and of 64 work-items,
+# have their relative speeds when every column is in use.
 _USUAL = {GemmTile(128, 64, 8, 8, 16): 1.0, GemmTile(128, 16, 4, 4, 16): 0.4}
+_SMALL = {GemmTile(64, 64, 8, 8, 16): 1.0, GemmTile(64, 16, 4, 4, 16): 0.4}
 _OTHERS = (
     GemmTile(128, 128, 8, 8, 16),
     GemmTile(128, 64, 8, 8, 8),
@@ -29,7 +34,9 @@ _OTHERS = (
 
 
 def space(problem: ConvProblem, target: Target) -> list[GemmTile]:
-    return [*sorted(_USUAL, key=lambda tile: round_up(problem.geometry.group_outputs, tile.n) / _USUAL[tile]), *_OTHERS]
+    speeds = _USUAL if all(tile.items <= target.group_size for tile in _USUAL) else _SMALL
+    usual = sorted(speeds, key=lambda tile: round_up(problem.geometry.group_outputs, tile.n) / speeds[tile])
+    return [*usual, *(tile for tile in _OTHERS if tile.items <= target.group_size)]
 
 
 def launch(builder: Builder, problem: ConvProblem, tile: GemmTile) -> None:
@@ -44,7 +51,7 @@ def launch(builder: Builder, problem: ConvProblem, tile: GemmTile) -> None:
         | {"TILE_M": tile.m, "TILE_N": tile.n, "ITEM_M": tile.item_m, "ITEM_N": tile.item_n}
         | {"DEPTH": tile.depth, "GATHER": gather, "ALIGNED_OUTPUT": g.group_outputs % 4 == 0},
         (groups,),
-        tile.m // tile.item_m * (tile.n // tile.item_n),
+        tile.items,
         *problem.arguments(weights, tile.n),
         *problem.tables(reduction),
         *divisors,

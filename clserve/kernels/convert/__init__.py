@@ -3,17 +3,17 @@
 import numpy as np
 
 from clserve.graph.primitives import ScaleChannels
+from clserve.graph.target import SMALLEST_GROUP
 from clserve.kernels.builder import Builder, Output
 from clserve.kernels.defines import storage
 from clserve.kernels.elementwise import copy
-from clserve.kernels.launch import GPU_GROUP, Constant, ceil_div, divisor, small_constant
+from clserve.kernels.launch import Constant, ceil_div, divisor, small_constant
 from clserve.kernels.tensor import NCHW, NHWC, Order, Tensor, dense_tensor, merged_axes, new_tensor
 from clserve.ops.spec import FLOAT32, Spec
 
 _FEW_CHANNELS = 7
 _CPU_RUN = 4096
 _CPU_STRIP = 256
-_GPU_TILE = 64
 
 
 def convert(builder: Builder, x: Tensor, order: Order, dtype: np.dtype | None = None) -> Tensor:
@@ -113,6 +113,14 @@ def _transpose(builder: Builder, x: Tensor, y: Tensor) -> None:
             "convert/transpose_blocks.cl", defines, images * strips, blocks, *arguments, divisor(strips)
         )
     else:
-        down, across = ceil_div(rows, _GPU_TILE), ceil_div(columns, _GPU_TILE)
-        defines, tiles = storage(x.dtype, y.dtype, 1) | {"TILE": _GPU_TILE}, (divisor(down), divisor(across))
-        builder.launch("convert/transpose_tiles.cl", defines, (images * down * across,), GPU_GROUP, *arguments, *tiles)
+        tile = 64 if builder.target.group_size > SMALLEST_GROUP else 32
+        down, across = ceil_div(rows, tile), ceil_div(columns, tile)
+        defines, tiles = storage(x.dtype, y.dtype, 1) | {"TILE": tile}, (divisor(down), divisor(across))
+        builder.launch(
+            "convert/transpose_tiles.cl",
+            defines,
+            (images * down * across,),
+            builder.target.group_size,
+            *arguments,
+            *tiles,
+        )

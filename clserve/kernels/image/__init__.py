@@ -8,7 +8,7 @@ import numpy as np
 from clserve.graph.target import Target
 from clserve.images.encoded import FILE_ALIGNMENT, PLACES, EncodedImages
 from clserve.kernels.defines import Defines
-from clserve.kernels.launch import GPU_GROUP, ByValue, Program, ceil_div, program
+from clserve.kernels.launch import ByValue, Program, ceil_div, program
 from clserve.ops.spec import Layout
 
 _PIECE_BYTES, _SPARE_WORDS = 256, 4
@@ -61,7 +61,7 @@ class DecodeStep(NamedTuple):
 
 def group_size(target: Target) -> int:
     """A CPU decodes a scan from its start, and so guesses no states."""
-    return 1 if target.is_cpu else GPU_GROUP
+    return 1 if target.is_cpu else target.group_size
 
 
 def programs(target: Target) -> list[Program]:

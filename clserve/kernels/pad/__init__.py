@@ -8,7 +8,7 @@ import numpy as np
 from clserve.graph.primitives import PadOrCrop
 from clserve.kernels.builder import Builder, Output
 from clserve.kernels.convert import convert
-from clserve.kernels.launch import GPU_GROUP, ByValue, Divisor, ceil_div, divisor, small_constant
+from clserve.kernels.launch import ByValue, Divisor, ceil_div, divisor, small_constant
 from clserve.kernels.tensor import Tensor
 from clserve.ops.fields import Pair
 
@@ -48,8 +48,10 @@ def pad(builder: Builder, op: PadOrCrop, inputs: list[Tensor], output: Output) -
     else:
         count = 16 // word if length * word >= 16 else 1
         defines |= {"COUNT": count, "PACKET": _WORDS[count * word]}
-        groups = (ceil_div(total, count * GPU_GROUP),)
-        builder.launch("pad/pad_gather.cl", defines, groups, GPU_GROUP, *arguments, divisor(length), total)
+        groups = (ceil_div(total, count * builder.target.group_size),)
+        builder.launch(
+            "pad/pad_gather.cl", defines, groups, builder.target.group_size, *arguments, divisor(length), total
+        )
     return result
 
 

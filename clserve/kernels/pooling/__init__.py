@@ -113,7 +113,7 @@ def pool_globally(builder: Builder, kind: ReduceKind, x: Memory | Constant, spec
 def _pool_small_planes(builder: Builder, kind: ReduceKind, x: Memory | Constant, spec: Spec, dtype: np.dtype) -> Memory:
     (planes, length, _), vector = spec.shape, 16 // spec.dtype.itemsize
     result = Memory(planes, dtype.itemsize)
-    group = 64 if spec.dtype.itemsize == 8 else 128  # within the 32 KB of local memory that every GPU has
+    group = min(64 if spec.dtype.itemsize == 8 else 128, builder.target.group_size)  # within 32 KB of local memory
     builder.launch(
         "pooling/reduce_small_planes.cl",
         _reduction(kind, dtype, builder.target)

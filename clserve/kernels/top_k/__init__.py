@@ -8,7 +8,7 @@ from clserve.graph.primitives import GatherElements, TopK
 from clserve.kernels.builder import Builder, Output
 from clserve.kernels.defines import Defines, c_type
 from clserve.kernels.indexing import gather_elements
-from clserve.kernels.launch import GPU_GROUP, Memory, divisor
+from clserve.kernels.launch import Memory, divisor
 from clserve.kernels.lines import lines_of
 from clserve.kernels.tensor import Tensor, row_major
 
@@ -32,7 +32,7 @@ def top_k(builder: Builder, primitive: TopK, inputs: list[Tensor], values: Outpu
             builder.launch_grid("top_k/select_by_heap.cl", defines, rows, 1, *scores, count, selected, k)
         else:
             arguments = *scores, *candidates, count, selected, k, divisor(chunks)
-            builder.launch("top_k/select_by_radix.cl", defines, (rows * chunks,), GPU_GROUP, *arguments)
+            builder.launch("top_k/select_by_radix.cl", defines, (rows * chunks,), builder.target.group_size, *arguments)
         candidates, count = (selected, True), chunks * k
 
     result, run = indices.allocate((*(other for other in row_major(len(x.shape)) if other != axis), axis)), 1

@@ -24,3 +24,8 @@ class Device:
 
 def is_simulator(device: Device) -> bool:
     return "oclgrind" in device.platform.casefold()
+
+
+def is_emulator(name: str) -> bool:
+    """Whether a device of that name imitates a GPU or an FPGA on the CPU."""
+    return any(word in name.casefold() for word in ("llvmpipe", "swiftshader", "basic render driver", "emulat"))

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 
-from clserve.errors import DeviceError
+from clserve.errors import DeviceError, UnusableDeviceError
 from clserve.runtime.device.icd import loader_environment
 from clserve.runtime.folders import make_scratch_folder
 from clserve.runtime.pocl import cpu_target
@@ -52,7 +52,7 @@ def open_context(device: cl.Device) -> cl.Context:
         return cl.Context([device])
     except cl.Error as error:
         # NVIDIA's driver reports its limit on contexts as a lack of host memory.
-        raise DeviceError(
+        raise UnusableDeviceError(
             f"{device.name.strip()} cannot be opened ({error}). Its memory may be full, or it may have as many "
             "sessions and workers as its driver allows. One of them can run any number of ops"
         ) from error

@@ -1,14 +1,24 @@
 """What kernels need to know about a device."""
 
-from clserve.graph.target import Precision, Target
+from clserve.graph.target import SMALLEST_GROUP, Precision, Target
+from clserve.runtime.device.description import is_emulator
 from clserve.runtime.device.opencl import cl, is_pocl
 from clserve.runtime.pocl.cpu_target import int8_instructions
+
+# By compute capability, in KB. NVIDIA's OpenCL reports 48 for all, but launches kernels that use what the hardware has.
+_NVIDIA_LOCAL = {(8, 0): 163, (8, 7): 163, (9, 0): 227}
+_LEAST_SINCE_AMPERE = 99
+
+
+def local_bytes(capability: tuple[int, int], reported: int) -> int:
+    return _NVIDIA_LOCAL.get(capability, _LEAST_SINCE_AMPERE) << 10 if capability >= (8, 0) else reported
 
 
 def target_of(device: cl.Device, precision: Precision) -> Target:
     has_ptx = "cl_nv_device_attribute_query" in device.extensions and "NVIDIA" in device.platform.name
     capability = (device.compute_capability_major_nv, device.compute_capability_minor_nv) if has_ptx else (0, 0)
-    is_cpu = bool(device.type & cl.device_type.CPU)
+    is_cpu = bool(device.type & cl.device_type.CPU) and not is_emulator(device.name)
+    most_items = min(device.max_work_group_size, device.max_work_item_sizes[0], Target.group_size)
     vector_width = max(width for width in (4, 8, 16) if width <= max(device.native_vector_width_float, 4))
     instructions = int8_instructions(vector_width) if is_cpu and is_pocl(device.platform) else []
     return Target(
@@ -18,6 +28,8 @@ def target_of(device: cl.Device, precision: Precision) -> Target:
         compute_units=device.max_compute_units,
         tensor_cores=capability >= (8, 0),
         warpgroups=capability == (9, 0),
+        group_size=max(1 << most_items.bit_length() - 1, SMALLEST_GROUP),
+        local_bytes=local_bytes(capability, device.local_mem_size),
         doubles="cl_khr_fp64" in device.extensions,
         parameter_bytes=device.max_parameter_size,
         precision=precision,

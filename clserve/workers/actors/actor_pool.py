@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from clserve.cluster.activity import AwakeClock
 from clserve.cluster.connection import Connection
 from clserve.cluster.probe import ActivityProbe
-from clserve.errors import ClusterError, DeviceError, Error
+from clserve.errors import ClusterError, DeviceError, Error, UnusableDeviceError
 from clserve.workers.actors.handle import OnReply, WorkerHandle
 from clserve.workers.actors.hang_detector import HangDetector
 from clserve.workers.actors.placement import Placement
@@ -168,7 +168,8 @@ class ActorPool:
     def _start_worker(self, worker_id: int, placement: Placement, failed_starts: int = 0) -> None:
         handle = self._connection.call(partial(WorkerHandle, worker_id, placement, failed_starts))
         self.handles[worker_id] = handle
-        handle.open(self._settings.precision, self.callback(handle, self._on_opened))
+        self_test = self._settings.device == "auto" and placement.device == "gpu" and not self.started.done()
+        handle.open(self._settings.precision, self_test, self.callback(handle, self._on_opened))
 
     def _list_workers(self) -> None:
         self.workers = tuple(handle.worker for _, handle in sorted(self.handles.items()) if handle.ready)
@@ -186,20 +187,26 @@ class ActorPool:
         self._metrics.worker_started(handle.id, worker.device.name)
         self._owner.on_worker_ready(handle.id, worker.device.kind)
         handle.watch(self.callback(handle, self._on_watch_reply))
+        self._note_if_started()
+
+    def _note_if_started(self) -> None:
         if not self.started.done() and len(self.workers) == len(self.handles):
             self.started.set_result(None)
 
     def _on_start_failed(self, handle: WorkerHandle, error: BaseException) -> None:
         self.stop(handle)
-        cause = DeviceError(f"A worker could not start: {error}")
+        is_passed_over = self._settings.device == "auto" and handle.placement.device == "gpu"
+        is_passed_over &= isinstance(error, UnusableDeviceError)
+        cause = (UnusableDeviceError if is_passed_over else DeviceError)(f"A worker could not start: {error}")
         cause.__cause__ = error
         # While the pool opens, the worker's own error about its device is final: another attempt would repeat it.
         final = not self.started.done() and isinstance(error, Error)
         if not final and handle.failed_starts + 1 < _MAX_START_ATTEMPTS:
             self._start_worker(handle.id, handle.placement, handle.failed_starts + 1)
-        elif self.handles and self.started.done():
+        elif self.handles and (self.started.done() or is_passed_over):
             self._backoff_until[handle.placement] = time.monotonic() + _START_BACKOFF_SECONDS
             logger.error("Going on without worker %d. %s", handle.id, cause)
+            self._note_if_started()
         else:
             self._owner.fail_pool(self._connection.diagnose(cause))
 

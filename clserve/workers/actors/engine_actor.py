@@ -44,12 +44,12 @@ class EngineActor:
         self._progress = ProgressRecorder()
         self._mappings = shared_memory.MappingCache()
 
-    def open(self, placement: Placement, precision: Precision) -> Worker | Exception:
+    def open(self, placement: Placement, precision: Precision, self_test: bool = False) -> Worker | Exception:
         try:
             device = claim_device(placement.device, placement.threads, placement.ordinal)
             from clserve.runtime.engine import Engine
 
-            self._engine = Engine(device, precision)
+            self._engine = Engine(device, precision).tested() if self_test else Engine(device, precision)
         except Exception as error:
             return _picklable(error)
         return Worker(device, ray.get_runtime_context().get_node_id(), os.getpid())

@@ -42,8 +42,8 @@ class WorkerHandle:
         self._actor = _Actor.options(scheduling_strategy=scheduling_strategy(placement, failed_starts), **gpus).remote()
         self._run = self._actor.run.options(num_returns=2)
 
-    def open(self, precision: Precision, on_reply: OnReply) -> None:
-        self._track(self._actor.open.remote(self.placement, precision), on_reply)
+    def open(self, precision: Precision, self_test: bool, on_reply: OnReply) -> None:
+        self._track(self._actor.open.remote(self.placement, precision, self_test), on_reply)
 
     def watch(self, on_reply: OnReply) -> None:
         self._track(self._actor.watch.remote(), on_reply)

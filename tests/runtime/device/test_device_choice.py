@@ -69,6 +69,8 @@ def handle(name, platform="Some platform", version="", gpu=False, bus=None, **ch
         "type": opencl.cl.device_type.GPU if gpu else opencl.cl.device_type.CPU,
         "platform": SimpleNamespace(name=platform, version=version),
         "vendor": "Some vendor",
+        "vendor_id": 1,
+        "opencl_c_version": "OpenCL C 1.2",
         "driver_version": "1",
         "available": True,
         "compiler_available": True,
@@ -116,6 +118,22 @@ def test_a_device_that_cannot_compile_is_left_out(discover):
     assert discover(handle("busy", available=False), handle("binaries only", compiler_available=False)) == []
 
 
+def test_a_driver_without_opencl_c_1_2_is_left_out(discover):
+    assert discover(handle("radeon", "Clover", gpu=True, opencl_c_version="OpenCL C 1.1 ")) == []
+
+
+def test_a_card_under_several_drivers_counts_once(discover):
+    others = [handle("other", platform, gpu=True, vendor_id=2) for platform in ("clvk", "rusticl")]
+    found = discover(handle("navi", "rusticl", gpu=True), handle("gfx", "AMD APP", gpu=True), *others)
+    assert {(device.name, device.platform) for device in found} == {("gfx", "AMD APP"), ("other", "rusticl")}
+
+
+def test_emulators_and_accelerators_are_no_gpus_and_come_last(discover):
+    fpga = handle("card", type=opencl.cl.device_type.ACCELERATOR, max_compute_units=64)
+    found = discover(fpga, handle("llvmpipe (LLVM 15)", gpu=True, max_compute_units=32), handle("cpu"))
+    assert [(device.name[:4], device.kind) for device in found] == [("cpu", "cpu"), ("card", "cpu"), ("llvm", "cpu")]
+
+
 def test_a_gpu_needs_no_folder_to_build_in(monkeypatch):
     def no_folder():
         raise DeviceError("no folder")
@@ -154,4 +172,4 @@ def test_a_refused_context_is_explained(monkeypatch):
 
     monkeypatch.setattr(opencl.cl, "Context", refuse)
     with pytest.raises(DeviceError, match=r"OUT_OF_HOST_MEMORY.*as many sessions and workers as its driver allows"):
-        Session()
+        Session("cpu")
