@@ -18,7 +18,7 @@ from clserve.runtime.session import engine_of
 from clserve.runtime.tuning_store import read_tuned, update_tuned
 from tests.support.guarded import assert_matches, random_array
 
-OP = ops.Conv(weight=random_array(0, (24, 1, 3, 3)), groups=24, padding=1)
+OP = ops.Conv(weight=random_array(0, (24, 1, 3, 3)), groups=24, padding=1, stride=(1, 3))  # which is converted to NHWC
 X = random_array(1, (4, 24, 12, 12))
 
 
