@@ -53,7 +53,8 @@ def _open(spec: str | int, precision: Precision) -> "Engine":
     from clserve.runtime.engine import Engine
 
     is_auto = isinstance(spec, str) and spec.casefold() == "auto"
-    for following in (each for each in candidates if is_auto and each != chosen and not is_simulator(each)):
+    others = [each for each in candidates if each != chosen and not is_simulator(each)] if is_auto else []
+    for following in others:
         try:
             return Engine(chosen, precision).tested()
         except UnusableDeviceError as error:

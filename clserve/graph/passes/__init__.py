@@ -19,17 +19,13 @@ from clserve.graph.passes.merge_projections import merge_projections
 from clserve.graph.passes.merge_reshapes import merge_reshapes
 from clserve.graph.passes.merge_slices import merge_slices
 from clserve.graph.passes.push_down_slices import push_down_slices
-from clserve.graph.passes.quantization.expand import expand_quantization
-from clserve.graph.passes.quantization.hoist_quantize import hoist_quantize
-from clserve.graph.passes.quantization.use_integers import use_integers
+from clserve.graph.passes.quantization import fuse_quantization
 from clserve.graph.target import Target
 
 _PASSES = (
     drop_unused,
     merge_duplicates,
-    hoist_quantize,
-    use_integers,
-    expand_quantization,
+    fuse_quantization,
     fuse_layer_norm,
     fuse_attention,
     merge_reshapes,

@@ -90,8 +90,8 @@ def make_plan(spec: JobSpec, model: LoadedModel, source: Source) -> JobPlan:
     settings = _settings(spec, model, source) | described | preprocessing.settings
     if not adapter.op.rows_independent:
         _warn_of_mixed_rows(model.op, fixed_rows, spec.batch_size)
-    if not adapter.op.rows_independent and not fixed_rows:
-        settings["batch_size"] = planner.usual_batch_size()
+        if not fixed_rows:
+            settings["batch_size"] = planner.usual_batch_size()
     settings = json.loads(json.dumps(settings))  # as they will be read back
     manifest = Manifest(
         version=version_for(settings),

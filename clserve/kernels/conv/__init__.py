@@ -52,11 +52,7 @@ def convolve(builder: Builder, conv: Convolve, inputs: list[Tensor], y: Output) 
         x = _input_images(builder, conv, inputs[0], order, family)
     epilogue = bind_epilogue(builder, conv.epilogue, inputs[1 + conv.has_dynamic_zero :], y.spec, order)
     y = epilogue.stored(y)
-    is_planar = family == "simd" and len(conv.axes) == 3 and y.final_order == NCHW
-    is_planar &= not (epilogue.operands or conv.is_integer)
-    if is_planar and conv.groups == 1 and winograd.applies(conv, y.spec, min(builder.target.vector_width, 8)):
-        is_planar = False  # that saves more than a conversion costs
-    is_planar |= keeps_planes
+    is_planar = keeps_planes or (family == "simd" and not epilogue.operands and _writes_nchw(conv, y, builder.target))
     result = y.allocate(NCHW) if is_planar else builder.allocate_pitched(y, order)
     problem = ConvProblem(conv, x, _as_images(conv, result), epilogue, is_planar)
     if conv.has_dynamic_zero:
@@ -68,6 +64,13 @@ def convolve(builder: Builder, conv: Convolve, inputs: list[Tensor], y: Output) 
             problem = replace(problem, window_sums=_window_sums(builder, family, problem))
     _launch(builder, family, problem, keeps_planes)
     return result
+
+
+def _writes_nchw(conv: Convolve, y: Output, target: Target) -> bool:
+    """For simd.cl. Winograd's method cannot, and saves more than a conversion costs."""
+    if len(conv.axes) != 3 or y.final_order != NCHW or conv.is_integer:
+        return False
+    return conv.groups > 1 or not winograd.applies(conv, y.spec, min(target.vector_width, 8))
 
 
 def _launch(builder: Builder, family: Family, problem: ConvProblem, keeps_planes: bool = False) -> None:

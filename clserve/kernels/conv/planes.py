@@ -26,7 +26,7 @@ def applies(conv: Convolve, family: Family, inputs: list[Tensor], y: Output, tar
     is_plain = len(conv.axes) == 3 and len(inputs) == 1 and not conv.is_integer and conv.input_affine is None
     if not (target.is_cpu and is_plain and y.final_order == NCHW and x.is_dense(NCHW)):
         return False
-    if depthwise.applies(conv) and conv.out_channels == conv.groups:
+    if _is_depthwise(conv):
         return family == "depthwise" and depthwise.is_unrolled(conv) and window.stride[1] <= 2
     sizes, pixels = tuple(map(ceil_div, x.shape[2:], window.stride)), y.spec.shape[2] * y.spec.shape[3]
     is_pointwise = (window.size, window.before, window.transposed, sizes) == ((1, 1), (0, 0), False, y.spec.shape[2:])
@@ -36,18 +36,18 @@ def applies(conv: Convolve, family: Family, inputs: list[Tensor], y: Output, tar
 
 def space(problem: ConvProblem, target: Target) -> list[PlanesTile]:
     width = target.vector_width
-    if _is_pointwise(problem):
+    if not _is_depthwise(problem.conv):
         return [PlanesTile(6, 4 if width == 16 else 2, width), PlanesTile(8 if width == 16 else 4, 3, width)]
     return [PlanesTile(rows, 1, min(width, 8)) for rows in ((4, 2) if problem.conv.window.dilation[0] == 1 else (1,))]
 
 
-def _is_pointwise(problem: ConvProblem) -> bool:
-    return problem.conv.weight.spec.size > problem.conv.groups == 1 and problem.conv.window.size == (1, 1)
+def _is_depthwise(conv: Convolve) -> bool:
+    return conv.in_channels == conv.groups == conv.out_channels
 
 
 def launch(builder: Builder, problem: ConvProblem, tile: PlanesTile) -> None:
     g, defines = problem.geometry, problem.defines(tile.width)
-    if _is_pointwise(problem):
+    if not _is_depthwise(problem.conv):
         defines |= {"CHANNELS": tile.rows, "VECTORS": tile.vectors}
         arguments = problem.arguments(problem.blocked_weights(tile.rows), 1)
         strips = ceil_div(g.positions, tile.vectors * tile.width)

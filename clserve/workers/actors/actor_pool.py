@@ -168,8 +168,12 @@ class ActorPool:
     def _start_worker(self, worker_id: int, placement: Placement, failed_starts: int = 0) -> None:
         handle = self._connection.call(partial(WorkerHandle, worker_id, placement, failed_starts))
         self.handles[worker_id] = handle
-        self_test = self._settings.device == "auto" and placement.device == "gpu" and not self.started.done()
+        self_test = self._chose_gpu(placement) and not self.started.done()
         handle.open(self._settings.precision, self_test, self.callback(handle, self._on_opened))
+
+    def _chose_gpu(self, placement: Placement) -> bool:
+        """Whether the pool chose it, and not the user. Only then may it go on without that GPU."""
+        return self._settings.device == "auto" and placement.device == "gpu"
 
     def _list_workers(self) -> None:
         self.workers = tuple(handle.worker for _, handle in sorted(self.handles.items()) if handle.ready)
@@ -195,8 +199,7 @@ class ActorPool:
 
     def _on_start_failed(self, handle: WorkerHandle, error: BaseException) -> None:
         self.stop(handle)
-        is_passed_over = self._settings.device == "auto" and handle.placement.device == "gpu"
-        is_passed_over &= isinstance(error, UnusableDeviceError)
+        is_passed_over = self._chose_gpu(handle.placement) and isinstance(error, UnusableDeviceError)
         cause = (UnusableDeviceError if is_passed_over else DeviceError)(f"A worker could not start: {error}")
         cause.__cause__ = error
         # While the pool opens, the worker's own error about its device is final: another attempt would repeat it.

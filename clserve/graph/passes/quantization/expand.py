@@ -2,12 +2,11 @@
 
 from clserve.graph.graph import Graph, Value, constant
 from clserve.graph.primitives import Dequantize, Quantize
-from clserve.graph.target import Target
 from clserve.graph.tracer import Tracer
 from clserve.ops.spec import FLOAT16, FLOAT32
 
 
-def expand_quantization(graph: Graph, target: Target) -> Graph:
+def expand_quantization(graph: Graph) -> Graph:
     tracer = Tracer()
     for node in graph.nodes:
         if isinstance(primitive := node.primitive, Quantize | Dequantize):

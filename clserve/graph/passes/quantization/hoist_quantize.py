@@ -7,7 +7,6 @@ import numpy as np
 from clserve.graph import primitives as p
 from clserve.graph.graph import Graph, Node, Primitive, Value
 from clserve.graph.passes.matching import function_of, number
-from clserve.graph.target import Target
 from clserve.graph.tracer import Tracer
 from clserve.ops.quantization import QUANTIZED_DTYPES
 from clserve.ops.spec import FLOAT32
@@ -15,7 +14,7 @@ from clserve.ops.spec import FLOAT32
 _LEAST_SCALE, _MOST_SCALE = 1e-30, 1e30  # between these, dequantizing and quantizing again gives the same code
 
 
-def hoist_quantize(graph: Graph, target: Target) -> Graph:
+def hoist_quantize(graph: Graph) -> Graph:
     hoister = _Hoister(graph)
     for node in graph.nodes:
         hoister.add(node._replace(inputs=tuple(hoister.replaced.get(x, x) for x in node.inputs)))

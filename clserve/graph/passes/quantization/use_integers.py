@@ -9,7 +9,6 @@ from clserve.graph.graph import Graph, Node, Value, constant, joined
 from clserve.graph.passes.matching import function_of, number
 from clserve.graph.passes.merging import merge_with_readers
 from clserve.graph.primitives import Convolve, Dequantize
-from clserve.graph.target import Target
 from clserve.graph.tracer import Tracer
 from clserve.ops.quantization import QUANTIZED_DTYPES
 from clserve.ops.spec import FLOAT32
@@ -17,7 +16,7 @@ from clserve.ops.spec import FLOAT32
 _MOST_PRODUCTS = 2**31 // 255**2  # of one sum, so that it cannot overflow
 
 
-def use_integers(graph: Graph, target: Target) -> Graph:
+def use_integers(graph: Graph) -> Graph:
     tracer, producers = Tracer(), {node.output: node for node in graph.nodes}
     for node in graph.nodes:
         conv, source = node.primitive, producers.get(node.inputs[0])
