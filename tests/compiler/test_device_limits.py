@@ -89,7 +89,7 @@ def planned(network, device):
         return compile_graph(graph_of(network, Spec((rows, 3, 224, 224), FLOAT32)), "NCHW", target_of(device, "fp16"))
 
     capacity = Capacity(device.max_mem_alloc_size, call_bytes=device.max_mem_alloc_size * 4 // 3)
-    return compile_for(capacity.rows_at_once(32, lambda: network.rows_independent, compile_for))
+    return compile_for(capacity.rows_at_once(32, lambda *_: network.rows_independent, compile_for))
 
 
 @functools.cache

@@ -92,6 +92,15 @@ def small_session():
     return small
 
 
+@pytest.mark.parametrize("special", [45, 12, 9])
+def test_no_slice_has_a_size_that_the_model_treats_differently(special):
+    body = "n = Shape<end=1>(x) e = Equal(n, special) c = Cast<to=1>(e) y = Add(x, c)"
+    model = clserve.load(parse(f"(float[N,4] x) => (float[] y) {{{body}}}", special=[special]))
+    with pytest.raises(clserve.DeviceError, match="cannot run in slices"):
+        small_session().run(model, random_array(0, (45, 4)))  # three slices of 12, and one of 9
+    assert_matches(small_session().run(model, x := random_array(1, (40, 4))), x)
+
+
 @pytest.mark.parametrize("declared", ["M", 1])
 @pytest.mark.parametrize("inputs", ["float[N,4] a, float[{},4] b", "float[{},4] b, float[N,4] a"])
 def test_an_input_that_broadcasts_is_not_sliced(inputs, declared):

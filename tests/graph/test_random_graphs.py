@@ -19,8 +19,8 @@ SEEDS = range(*map(int, os.environ.get("CLSERVE_TEST_SEEDS", "0:64").split(":"))
 
 
 class AtMostTwoRows(Capacity):
-    def rows_at_once(self, rows, may_split, compile_for):
-        assert may_split()
+    def rows_at_once(self, total, may_split, compile_for):
+        assert may_split(2, total % 2 or 2)
         return 2
 
 

@@ -30,16 +30,18 @@ class Capacity(NamedTuple):
             return f"its tensors take {total:,} bytes, and the device has {self.call_bytes:,} for one call"
         return None
 
-    def rows_at_once(self, rows: int, may_split: Callable[[], bool], compile_for: Callable[[int], LaunchList]) -> int:
+    def rows_at_once(self, total: int, may_split: Callable[..., bool], compile_for: Callable[[int], LaunchList]) -> int:
+        """`may_split` is given the sizes of a slice and of the last one."""
+        rows = total
         while reason := self.excess(compile_for(rows)):
             if rows <= 1:
                 raise TooLargeError(f"even one row of the batch is too large: {reason}. Use smaller inputs")
-            if not may_split():
+            rows = -(-rows // 2)
+            if not may_split(rows, total % rows or rows):
                 raise DeviceError(
                     f"the batch is too large, and this op cannot run in slices since it mixes rows: {reason}. "
                     "Use smaller batches"
                 )
-            rows = -(-rows // 2)
         return rows
 
 

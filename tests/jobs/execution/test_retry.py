@@ -58,7 +58,7 @@ def too_large_for_the_device():
         def excess(self, launch_list):
             return "a tensor takes too much"
 
-    Tiny(0, 0).rows_at_once(1, lambda: True, lambda rows: None)
+    Tiny(0, 0).rows_at_once(1, lambda *_: True, lambda rows: None)
 
 
 @pytest.mark.parametrize("count", [1, 3])
