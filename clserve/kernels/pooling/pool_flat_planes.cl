@@ -6,14 +6,26 @@
 #define COLUMNS (WIDTH + WINDOW_X - 1)
 #define VECTORS ((COLUMNS + 2 * WIDTH - 2) / WIDTH)
 #define SHIFT(ky) (((ky - BEFORE_Y) * LINE_REMAINDER - BEFORE_X) & (WIDTH - 1))  // of a line's first tap in its vector
+#define AHEAD 2  // blocks that are prefetched
 
 // An integer is masked within a multiply-add. The argument `one` keeps the compiler from making a slower select of that.
 FUNCTION VALUE masked(VALUE v, int real) { return INTEGERS ? v * real : real ? v : 0; }
+
+// The masks take so many registers that too few work-items are resident to hide the memory's latency.
+FUNCTION void prefetch_if(bool real, global const IN_TYPE *from) {
+#if HAS_PTX
+    if (real) asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+#endif
+}
 
 KERNEL pool_flat_planes(global const IN_TYPE *restrict x, global OUT_TYPE *restrict y, const divisor width,
                         const divisor height, const uint blocks, const uint run, const int one, const grid work) {
     FOR_OUTER(outer, work) FOR_INNER(vector, work) {
         const int area = work.inners.size;
+        const uint first_block = outer * run, end_block = min(first_block + run, blocks);
+        UNROLL for (uint i = 0; i < AHEAD; i++)
+            prefetch_if(first_block + i < end_block, x + ((first_block + i) * area + vector) * WIDTH);
+
         uint rest = vector * WIDTH + area - BEFORE_X;
         int column = divmod(&rest, width), row = divmod(&rest, height);
         int real_row[COLUMNS][WINDOW_Y], real_column[COLUMNS][WINDOW_X];
@@ -38,8 +50,9 @@ KERNEL pool_flat_planes(global const IN_TYPE *restrict x, global OUT_TYPE *restr
         }
 
         _Pragma("unroll 1")
-        for (uint block = outer * run; block < min((outer + 1) * run, blocks); block++) {
+        for (uint block = first_block; block < end_block; block++) {
             const uint start = block * area * WIDTH;
+            prefetch_if(block + AHEAD < end_block, x + (start + (AHEAD * area + vector) * WIDTH));
             VALUE columns[COLUMNS];
             UNROLL for (int ky = 0; ky < WINDOW_Y; ky++) {
                 lanes elements[VECTORS];

@@ -73,6 +73,17 @@ FUNCTION VALUE term_one(VALUE v) { return TERM(v); }
 #define WORDS_8 uint2
 #define WORDS_16 uint4
 
+FUNCTION int byte_of(uint word, int index) {
+#if HAS_PTX  // one instruction in place of a shift and a mask. Selector 4 is zero, and 8 + i is the sign of byte i.
+    const uint extension = (IN_TYPE)-1 < 0 ? 8 + index : 4;
+    int byte;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(byte) : "r"(word), "r"(extension * 0x1110 + index));
+    return byte;
+#else
+    return (IN_TYPE)(word >> index * 8);
+#endif
+}
+
 // The elements at `from` if they are real, else `other`. A GPU predicates so short a branch, so that all of a
 // work-item's loads are in flight at once.
 FUNCTION values load_if(bool real, global const IN_TYPE *from, IN_TYPE other) {
@@ -82,7 +93,7 @@ FUNCTION values load_if(bool real, global const IN_TYPE *from, IN_TYPE other) {
         const union { PASTE(WORDS_, WIDTH) all; uint word[WIDTH / 4]; } v = {
             real ? *(global const PASTE(WORDS_, WIDTH) *)from : others};
         lanes result;
-        UNROLL for (int i = 0; i < WIDTH; i++) result.lane[i] = (IN_TYPE)(v.word[i / 4] >> i % 4 * 8);
+        UNROLL for (int i = 0; i < WIDTH; i++) result.lane[i] = byte_of(v.word[i / 4], i % 4);
         return result.all;
     }
 #endif
