@@ -1,4 +1,5 @@
 // WIDTH 8-bit codes to floats and back, on NVIDIA. Those that are read are signed if STAGED_SHIFT is 128.
+#include "include/permute.cl"
 
 // Adding this to a small whole number leaves that number in the low bits, for less than a conversion costs.
 #define WHOLE 0x1.8p23f
@@ -11,13 +12,6 @@ typedef union {
 #endif
     uint word[WIDTH / 4];
 } bytes;
-
-// Each digit of `choice` picks one of the eight bytes.
-FUNCTION uint permute(uint low, uint high, uint choice) {
-    uint result;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(choice));
-    return result;
-}
 
 FUNCTION floats unpacked(const bytes codes) {
     float_lanes v;

@@ -1,6 +1,9 @@
 // The ways to reduce elements to one value. Integers are summed exactly, and rounded half to even.
 #include "include/common.cl"
 #include "include/storage.cl"
+#if HAS_PTX
+#include "include/permute.cl"
+#endif
 
 #define MAX 0
 #define MIN 1  // of floats
@@ -74,11 +77,9 @@ FUNCTION VALUE term_one(VALUE v) { return TERM(v); }
 #define WORDS_16 uint4
 
 FUNCTION int byte_of(uint word, int index) {
-#if HAS_PTX  // one instruction in place of a shift and a mask. Selector 4 is zero, and 8 + i is the sign of byte i.
+#if HAS_PTX  // one instruction in place of a shift and a mask
     const uint extension = (IN_TYPE)-1 < 0 ? 8 + index : 4;
-    int byte;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(byte) : "r"(word), "r"(extension * 0x1110 + index));
-    return byte;
+    return as_int(permute(word, 0, extension * 0x1110 + index));
 #else
     return (IN_TYPE)(word >> index * 8);
 #endif
